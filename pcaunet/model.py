@@ -1,0 +1,127 @@
+"""A trained model on disk: a movable folder with no pickle, no path and no case id.
+
+plan.json  card.json  calibration.json  fold_<name>/{weights.safetensors, member.json}
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from pcaunet.documents import Document
+from pcaunet.errors import PcaunetError
+from pcaunet.files import content_hash, file_hash, write_bytes
+from pcaunet.fingerprint import CohortSummary
+from pcaunet.geometry import Array
+from pcaunet.plan import Plan
+from pcaunet.scan import Channel
+
+Weights = dict[str, Array]
+
+
+class Calibration(Document):
+    """score = sigmoid(slope × logit(peak) + intercept), fitted on out-of-fold candidates."""
+
+    format_version: Literal[1] = 1
+    slope: float
+    intercept: float
+    threshold: float
+    """The operating point, as a calibrated score."""
+    hits: int
+    false_positives: int
+    folds: tuple[str, ...]
+    """The folds whose validation cases it was fitted on."""
+
+
+class Card(Document):
+    format_version: Literal[1] = 1
+    package_version: str
+    cohort: CohortSummary
+    lesion_values: tuple[int, ...] = ()
+    """The label values that counted as lesion in training."""
+
+
+class MemberRecord(Document):
+    format_version: Literal[1] = 1
+    fold: str
+    steps: dict[str, int]
+    population: dict[Channel, tuple[float, float]]
+    """Each channel's mean and standard deviation over this fold's training cases."""
+    seen_scans: tuple[str, ...]
+    """Hashes of the scans that it, or a model that it started from, was trained on."""
+    simulated: bool
+    """Whether any of those were simulated."""
+    weights_hash: str = ""
+
+
+@dataclass(frozen=True)
+class Member:
+    """One fold's locator, main network and prior."""
+
+    folder: Path
+    record: MemberRecord
+
+    @classmethod
+    def load(cls, folder: Path) -> "Member":
+        return cls(folder, MemberRecord.load(folder / "member.json"))
+
+    @classmethod
+    def save(cls, folder: Path, record: MemberRecord, parts: dict[str, Weights]) -> "Member":
+        path = folder / "weights.safetensors"
+        tensors = {f"{part}.{name}": array for part, weights in parts.items() for name, array in weights.items()}
+        (folder / "member.json").unlink(missing_ok=True)
+        write_bytes(path, safetensors.numpy.save({name: array.copy(order="C") for name, array in tensors.items()}))
+        # Written last: a member exists once its record does.
+        record.model_copy(update={"weights_hash": file_hash(path)}).save(folder / "member.json")
+        return cls.load(folder)
+
+    @cached_property
+    def _tensors(self) -> Weights:
+        path = self.folder / "weights.safetensors"
+        try:
+            if file_hash(path) == self.record.weights_hash:
+                return safetensors.numpy.load_file(path)
+            cause = "it is not the file that training wrote"
+        except (OSError, SafetensorError) as error:
+            cause = str(error)
+        raise PcaunetError(f"{path} is damaged: {cause}. Copy the model's folder again.")
+
+    def weights(self, part: Literal["locator", "main", "prior"]) -> Weights:
+        prefix = f"{part}."
+        return {name.removeprefix(prefix): array for name, array in self._tensors.items() if name.startswith(prefix)}
+
+
+@dataclass(frozen=True)
+class Model:
+    plan: Plan
+    card: Card
+    members: tuple[Member, ...]
+    calibration: Calibration | None = None
+
+    @classmethod
+    def load(cls, folder: Path | str) -> "Model":
+        """Opens a model's folder, or the run that holds it."""
+        folder = Path(folder)
+        if (folder / "model").is_dir() and not (folder / "card.json").exists():
+            folder /= "model"
+        members = tuple(Member.load(path.parent) for path in sorted(folder.glob("fold_*/member.json")))
+        if not members or not (folder / "plan.json").exists() or not (folder / "card.json").exists():
+            raise PcaunetError(f"{folder} holds no trained model. Give the model folder of a finished pcaunet_train.")
+        calibration = Calibration.load(path) if (path := folder / "calibration.json").exists() else None
+        if calibration and set(calibration.folds) != {member.record.fold for member in members}:
+            calibration = None
+        return cls(Plan.load(folder / "plan.json"), Card.load(folder / "card.json"), members, calibration)
+
+    @property
+    def simulated(self) -> bool:
+        return any(member.record.simulated for member in self.members)
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes whenever a prediction could."""
+        documents = (self.card, self.calibration, *(member.record for member in self.members))
+        plan = self.plan.model_dump(exclude={"reasons"})
+        return content_hash([plan, *(document.model_dump() for document in documents if document)])
