@@ -1,0 +1,1 @@
+"""DICOM studies as exported: finding them, choosing series, reading pixels and structures."""
