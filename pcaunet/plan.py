@@ -11,7 +11,7 @@ from pcaunet.scan import Channel
 
 ClassName = Literal["gland", "pz", "tz", "lesion"]
 CLASSES: tuple[ClassName, ...] = ("gland", "pz", "tz", "lesion")
-Normalisation = Literal["zscore", "robust", "local", "population"]
+Normalisation = Literal["zscore", "local", "population"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Voxels = tuple[PositiveInt, PositiveInt, PositiveInt]
 Millimetres = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
@@ -50,6 +50,7 @@ class LossPlan(Document):
     kind: Literal["cross_entropy", "focal"] = "cross_entropy"
     focal_alpha: Fraction = 0.75
     focal_gamma: NonNegativeFloat = 2.0
+    lesion_weight: NonNegativeFloat = 1.0
     dice_weight: NonNegativeFloat = 1.0
     lesion_dice_weight: NonNegativeFloat = 1.0
 
@@ -70,8 +71,10 @@ class AugmentationPlan(Document):
     rotation_probability: Fraction = 0.7
     scale: Annotated[float, Field(ge=0, lt=1)] = 0.25
     slice_scale: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    stretch: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
     shift: Fraction = 0.0
     elastic_mm: NonNegativeFloat = 2.0
+    guide_error_mm: NonNegativeFloat = 1.5
     intensity: NonNegativeFloat = 1.0
 
 
@@ -90,6 +93,8 @@ class StagePlan(Document):
     spacing_mm: Millimetres
     patch_size: Voxels
     sampling: Literal["class_balanced", "centre"] = "class_balanced"
+    keep_patch_inside: bool = False
+    """Whether a patch that would reach out of the scan is moved back in, off its drawn centre."""
     network: NetworkPlan
     training: TrainingPlan = TrainingPlan()
 

@@ -1,0 +1,1 @@
+"""The U-Net family, built from a plan."""

@@ -1,0 +1,41 @@
+"""Where networks run."""
+
+import ctypes
+import platform
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from pcaunet.errors import PcaunetError
+from pcaunet.machine import usable_cpus
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise PcaunetError(f"'{name}' is not a device. Use auto, cpu, cuda or cuda:N.") from None
+    if device.type == "cpu":
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
+        _keep_freed_memory()
+    elif device.type != "cuda":
+        raise PcaunetError(f"pcaunet runs on cpu and cuda, not on {name}. Pass --device cpu.")
+    elif (device.index or 0) >= torch.cuda.device_count():
+        raise PcaunetError(f"torch finds no device {name}. Pass --device cpu, or install a CUDA build of torch.")
+    return device
+
+
+def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, torch.float16) if device.type == "cuda" else nullcontext()
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each feature map to the system and faults it in again a moment later; this stops that."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
