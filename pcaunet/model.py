@@ -8,7 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import safetensors.numpy
+from numpy.typing import ArrayLike
 from safetensors import SafetensorError
 
 from pcaunet.documents import Document
@@ -20,10 +22,12 @@ from pcaunet.plan import Plan
 from pcaunet.scan import Channel
 
 Weights = dict[str, Array]
+_HALF_FLOAT32_STEP = 2.0**-25
+_RAMP_SHARE = 0.005
 
 
 class Calibration(Document):
-    """score = sigmoid(slope × logit(peak) + intercept), fitted on out-of-fold candidates."""
+    """score ≈ sigmoid(slope × logit(peak) + intercept), fitted on out-of-fold candidates."""
 
     format_version: Literal[1] = 1
     slope: float
@@ -34,6 +38,18 @@ class Calibration(Document):
     false_positives: int
     folds: tuple[str, ...]
     """The folds whose validation cases it was fitted on."""
+
+    @staticmethod
+    def logit(peaks: ArrayLike) -> Array:
+        """Finite at 0 and 1, and distinct for every float32 near 1."""
+        inside = np.clip(np.asarray(peaks, float), _HALF_FLOAT32_STEP, 1 - _HALF_FLOAT32_STEP)
+        return np.log(inside / (1 - inside))
+
+    def score(self, peaks: ArrayLike) -> Array:
+        """A sigmoid alone is flat in float32 at its ends, where it would tie cases. A slight ramp keeps their order."""
+        logit = self.logit(peaks)
+        sigmoid = (1 + np.tanh((self.slope * logit + self.intercept) / 2)) / 2
+        return (1 - _RAMP_SHARE) * sigmoid + _RAMP_SHARE * (1 + logit / self.logit(1)) / 2
 
 
 class Card(Document):
