@@ -38,6 +38,9 @@ class PassedOver(Document):
     description: str
     reason: str
 
+    def __str__(self) -> str:
+        return f"{series_name(self.series, self.description)}: {self.reason}"
+
 
 class DicomStudy(Document):
     patient: str
