@@ -65,7 +65,7 @@ class Prior:
         probability = prevalence + (1 - prevalence) * zone_sum / np.maximum(benign_sum, 1e-6)
         if not probability.any():
             raise PcaunetError(
-                "the prior is empty: no training case has a gland together with a lesion, or with zones and mu above 0. "
+                "the prior is empty: no training case has a gland with a lesion, or with zones and mu above 0. "
                 "Add such cases, or plan without the prior."
             )
         return cls(probability.clip(0, 1).astype(np.float32), mu, lesion_cases, zone_cases)
