@@ -1,6 +1,7 @@
 """One case of a cohort: where its files are and how to read them. Nothing here reads a voxel."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,11 +11,15 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from pcaunet.cohort.dicom.study import DicomStudy
 from pcaunet.documents import Document
+from pcaunet.errors import CaseError
 from pcaunet.scan import CHANNELS, Channel
 
 AdcUnit = Literal["mm2/s", "1e-3", "1e-6"]
 Structure = Literal["gland", "pz", "tz", "lesion", "ignore"]
 SeriesRole = Literal["t2w", "adc", "hbv", "dwi"]
+
+EITHER_ZONE = 3
+"""In `Source.values` of zones: a voxel of the gland whose zone another label hides. It takes the nearest zone."""
 
 IMAGE_SUFFIX = re.compile(r"\.(nii\.gz|nii|mha|mhd|nrrd|nhdr)$", re.IGNORECASE)
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile\s*=|data ?file:)\s*(.+?)\s*$", re.MULTILINE)
@@ -22,6 +27,36 @@ _DATA_FILE = re.compile(rb"^(?:ElementDataFile\s*=|data ?file:)\s*(.+?)\s*$", re
 
 def patient_hash(patient_id: str) -> str:
     return hashlib.sha256(patient_id.encode(errors="surrogateescape")).hexdigest()[:16]
+
+
+def series_choice(text: str) -> int | str:
+    """A series' number, or else a pattern for its description."""
+    number = re.fullmatch(r"(\d+)([.,]0+)?", text)
+    return int(number[1]) if number else text
+
+
+def is_dicom(path: Path) -> bool:
+    """A DICOM file, or a folder, which can only be a DICOM series."""
+    if path.is_dir() or path.suffix.lower() in (".dcm", ".ima"):
+        return True
+    if IMAGE_SUFFIX.search(path.name):
+        return False
+    return _start(path, 132)[128:] == b"DICM"
+
+
+def data_files(path: Path) -> list[Path]:
+    """Where a detached header keeps its voxels."""
+    names = _DATA_FILE.findall(_start(path, 2**16)) if path.suffix.lower() in (".mhd", ".nhdr") else []
+    return [path.parent / os.fsdecode(name) for name in names if name != b"LOCAL"]
+
+
+def _start(path: Path, length: int) -> bytes:
+    """Empty for a file that cannot be opened: its reader will say why."""
+    try:
+        with path.open("rb") as file:
+            return file.read(length)
+    except (OSError, ValueError):
+        return b""
 
 
 class ReadOptions(Document):
@@ -46,6 +81,8 @@ class Source(Document):
     """Of a mask: our value for each of the file's. Any other value but 0 is refused."""
     b_value: NonNegativeFloat | None = None
     """In s/mm², of a file that holds one diffusion volume."""
+    problem: tuple[str, str] | None = None
+    """The cause and the remedy of a fault that matters only if this file is read."""
 
     @property
     def bval_path(self) -> Path:
@@ -56,12 +93,7 @@ class Source(Document):
         """Every file whose content matters. The path itself is listed even if it is missing."""
         if self.path.is_dir():
             return tuple(sorted(path for path in self.path.rglob("[!.]*") if path.is_file()))
-        sidecars = [self.bval_path]
-        if self.path.suffix.lower() in (".mhd", ".nhdr") and self.path.is_file():
-            with self.path.open("rb") as header:
-                names = _DATA_FILE.findall(header.read(2**16))
-            sidecars += [self.path.parent / name.decode(errors="surrogateescape") for name in names]
-        return (self.path, *filter(Path.is_file, sidecars))
+        return (self.path, *filter(Path.is_file, [self.bval_path, *data_files(self.path)]))
 
 
 class Case(Document):
@@ -80,6 +112,12 @@ class Case(Document):
     options: ReadOptions = ReadOptions()
     problem: str | None = None
     """A fault found while listing the cohort, with its remedy. This case alone fails, when it is read."""
+
+    def check(self) -> None:
+        """Raises the fault that was found while listing."""
+        if self.problem:
+            cause, _, remedy = self.problem.partition(". ")
+            raise CaseError(cause.removesuffix("."), remedy)
 
     def image_files(self) -> tuple[Path, ...]:
         return _files((*self.images.values(), *self.dwi), self.dicom.files() if self.dicom else ())
