@@ -4,7 +4,7 @@ Positions are LPS millimetres. Vectors are in x, y, z order; arrays and boxes ar
 This module is the one place where the order changes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import permutations, product
@@ -105,11 +105,21 @@ class Grid:
         stop = np.ceil(corners.max(0) - _PARALLEL_TOLERANCE_VOXELS)
         return np.clip([start, stop], 0, self.shape_zyx).astype(int).T.tolist()
 
+    def covering(self, others: Iterable["Grid"]) -> "Grid":
+        """The smallest part of this grid that covers them all."""
+        boxes = np.array([self.box_over(other) for other in others])
+        return self.cropped(np.transpose([boxes[..., 0].min(0), boxes[..., 1].max(0)]).tolist())
+
     def centred(self, centre_mm: ArrayLike, size_xyz: ArrayLike, spacing_mm: ArrayLike) -> "Grid":
         """A grid with these axes around a position."""
         half_mm = (np.asarray(size_xyz) - 1) / 2 * np.asarray(spacing_mm)
         origin_mm = np.asarray(centre_mm) - self.axes @ half_mm
         return Grid(as_size(size_xyz), as_vector(spacing_mm), as_vector(origin_mm), self.direction)
+
+    def widened(self, margin_mm: ArrayLike) -> "Grid":
+        """With at least this much more on every side."""
+        voxels = np.ceil(np.divide(margin_mm, self.spacing_mm))[::-1].astype(int)
+        return self.cropped(np.transpose([-voxels, voxels + self.shape_zyx]).tolist())
 
     def with_spacing(self, spacing_mm: Vector) -> "Grid":
         """The same field of view at another resolution."""
@@ -171,6 +181,10 @@ class Volume:
         """Around the voxels that are not zero. acvl-utils alone would give an empty mask the whole volume."""
         return get_bbox_from_mask(self.array) if self.array.any() else None
 
+    def box_grid(self) -> Grid | None:
+        box = self.bounding_box()
+        return self.grid.cropped(box) if box else None
+
     def cropped(self, box: Box) -> "Volume":
         """A view of a box that lies inside."""
         return Volume(self.array[bounding_box_to_slice(box)], self.grid.cropped(box))
@@ -215,7 +229,9 @@ def _padded(box: Box, source: Grid, target: Grid) -> Box:
 
 def _resample_parallel(array: Array, positions: list[Array], steps: Array, method: str, fill: float) -> Array:
     """One axis at a time: a matrix product each, several times faster than a general resampler."""
-    outside = [(at < -0.5 - 1e-6) | (at > length - 0.5 + 1e-6) for at, length in zip(positions, array.shape, strict=True)]
+    outside = [
+        (at < -0.5 - 1e-6) | (at > length - 0.5 + 1e-6) for at, length in zip(positions, array.shape, strict=True)
+    ]
     for axis in np.argsort(-steps):
         at, length = positions[axis], array.shape[axis]
         if method == "nearest":
@@ -236,7 +252,9 @@ def _resample_parallel(array: Array, positions: list[Array], steps: Array, metho
 
 def _resample_oblique(source: Volume, grid: Grid, method: str, fill: float) -> Array:
     if method == "linear" and np.any(np.divide(grid.spacing_mm, source.grid.spacing_mm) > 1.5):
-        source = source.resampled(source.grid.with_spacing(as_vector(np.maximum(grid.spacing_mm, source.grid.spacing_mm))))
+        source = source.resampled(
+            source.grid.with_spacing(as_vector(np.maximum(grid.spacing_mm, source.grid.spacing_mm)))
+        )
     interpolator = sitk.sitkLinear if method == "linear" else sitk.sitkNearestNeighbor
     placed = sitk.Resample(
         source.to_sitk(), grid.size_xyz, sitk.Transform(), interpolator,

@@ -1,10 +1,11 @@
 """One case in memory: its images and its labels."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pcaunet.geometry import Vector, Volume
+from pcaunet.geometry import Grid, Vector, Volume
 
 Channel = Literal["t2w", "adc", "hbv"]
 CHANNELS: tuple[Channel, ...] = ("t2w", "adc", "hbv")
@@ -28,6 +29,17 @@ class Scan:
     def t2w(self) -> Volume:
         return self.images["t2w"]
 
+    @property
+    def middle_box(self) -> Grid:
+        """Where to look while the gland is unknown."""
+        grid = self.t2w.grid.canonical()
+        return grid.covering([grid.centred(grid.centre_mm, (1, 1, 1), (60, 60, 50))])
+
+    @property
+    def scan_hash(self) -> str:
+        """The same for one T2W in any file format and axis order."""
+        return hashlib.sha256(self.t2w.canonical().array[:, ::4, ::4].tobytes()).hexdigest()[:16]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Labels:
@@ -44,3 +56,10 @@ class Labels:
     lesion_values: tuple[int, ...] = ()
     """The values other than 0 that the lesion file held."""
     warnings: tuple[str, ...] = ()
+
+    def by_class(self) -> dict[str, Volume]:
+        """A mask for each of gland, pz, tz and lesion that is known."""
+        masks = {"gland": self.gland}
+        if self.zones:
+            masks |= {name: self.zones.with_array(self.zones.array == zone) for name, zone in (("pz", PZ), ("tz", TZ))}
+        return {name: mask for name, mask in (masks | {"lesion": self.lesion}).items() if mask}

@@ -58,11 +58,21 @@ class AttentionGate(nn.Module):
         super().__init__()
         self.from_skip = nn.Conv3d(skip_width, skip_width, stride, stride, bias=False)
         self.from_coarse = nn.Conv3d(coarse_width, skip_width, 1)
-        self.score = nn.Conv3d(skip_width, 1, 1)
+        self.score = Head(skip_width, 1)
 
     def forward(self, skip: Tensor, coarse: Tensor) -> Tensor:
         attention = self.score(torch.relu(self.from_skip(skip) + self.from_coarse(coarse))).sigmoid()
         return skip * enlarge(attention, skip.shape[2:])
+
+
+class Head(nn.Conv3d):
+    """A 1×1×1 convolution run as a matrix product, whose gradient stays channels-last even with one output."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return functional.linear(features.movedim(1, -1), self.weight.flatten(1), self.bias).movedim(-1, 1)
 
 
 def enlarge(features: Tensor, shape_zyx: tuple[int, ...]) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pcaunet.geometry import Array
-from pcaunet.networks.blocks import ONE, AttentionGate, PlainBlock, SqueezeExciteBlock, enlarge
+from pcaunet.networks.blocks import ONE, AttentionGate, Head, PlainBlock, SqueezeExciteBlock, enlarge
 from pcaunet.networks.outputs import Outputs
 from pcaunet.plan import ClassName, NetworkPlan, Plan
 
@@ -63,7 +63,7 @@ class UNet(nn.Module):
         self.decoder = nn.ModuleList(
             DecoderNode(plan, level, deepest - level if dense else 1) for level in range(deepest)
         )
-        self.head = nn.Conv3d(plan.widths[0], self.outputs.count, 1)
+        self.head = Head(plan.widths[0], self.outputs.count)
         with torch.no_grad():
             self.get_parameter("head.bias").copy_(self.outputs.starting_logits())
 

@@ -1,0 +1,47 @@
+"""One trained network, ready to give probabilities."""
+
+import copy
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+from pcaunet.geometry import Array, as_size
+from pcaunet.inference.tiling import Tiling
+from pcaunet.networks.blocks import Convolution
+from pcaunet.networks.device import mixed_precision
+from pcaunet.networks.unet import UNet
+from pcaunet.plan import InferencePlan, StagePlan
+
+
+class Engine:
+    def __init__(self, network: UNet, stage: StagePlan, inference: InferencePlan, device: torch.device) -> None:
+        self.network = network.on(device).eval().requires_grad_(False)
+        self.stage, self.inference, self.device = stage, inference, device
+
+    def tiling(self, inputs: Array) -> Tiling:
+        return Tiling.choose(as_size(inputs.shape[1:]), self.stage, self.inference)
+
+    @torch.inference_mode()
+    def probabilities(self, inputs: Array) -> Array:
+        """From (input, z, y, x) to (class, z, y, x)."""
+        return self.tiling(inputs).run(self._tile, torch.tensor(inputs, device=self.device)).cpu().numpy()
+
+    def _tile(self, tile: Tensor) -> Tensor:
+        # The guide and the prior are channels, so they flip with the image.
+        batch = torch.stack([tile, tile.flip(-1)]) if self.inference.flip else tile[None]
+        with mixed_precision(self.device):
+            probabilities = self.network.outputs.probabilities(self._folded(batch))
+        return (probabilities[0] + probabilities[1].flip(-1)) / 2 if self.inference.flip else probabilities[0]
+
+    @cached_property
+    def _folded(self) -> UNet:
+        """With each BatchNorm folded into its convolution."""
+        network = copy.deepcopy(self.network)
+        for block in network.modules():
+            if isinstance(block, Convolution):
+                convolution, norm, _ = block
+                if isinstance(convolution, nn.Conv3d) and isinstance(norm, nn.BatchNorm3d):
+                    block[0], block[1] = fuse_conv_bn_eval(convolution, norm), nn.Identity()
+        return network.on(self.device)

@@ -1,0 +1,145 @@
+"""Locate, segment, vote, find lesions, then run the hooks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+
+from pcaunet.cohort.case import Case
+from pcaunet.errors import CaseError, PcaunetError
+from pcaunet.geometry import Grid, Volume
+from pcaunet.inference.ensemble import Ensemble
+from pcaunet.inference.hooks import Hook, MemberRun
+from pcaunet.inference.lesions import detect
+from pcaunet.inference.voting import gland_mask, lowest_agreement, member_vote, pool, zone_mask
+from pcaunet.model import Model
+from pcaunet.networks.device import choose_device
+from pcaunet.plan import CLASSES, DiffusionPlan
+from pcaunet.prediction import Prediction
+from pcaunet.preprocessing.loading import load_scan
+from pcaunet.preprocessing.location import Location, choose_location
+from pcaunet.preprocessing.registration import align_diffusion
+from pcaunet.scan import CHANNELS, Scan
+
+ModelLike = Model | str | PathLike[str]
+
+
+class Predictor:
+    """Loads one or more models once. Every member of every model has one vote on each class that it knows."""
+
+    def __init__(
+        self, model: ModelLike | Sequence[ModelLike], hooks: Sequence[Hook] = (), device: str = "auto"
+    ) -> None:
+        given = [model] if isinstance(model, Model | str | PathLike) else model
+        self.models = [one if isinstance(one, Model) else Model.load(Path(one)) for one in given]
+        if not self.models:
+            raise PcaunetError("no model was given. Pass the model folder of a finished pcaunet_train with -m.")
+        self.hooks = tuple(hooks)
+        self.device = choose_device(device)
+        self.ensembles = [Ensemble(one, self.device) for one in self.models]
+        plans = [one.plan for one in self.models]
+        self.channels = tuple(name for name in CHANNELS if any(name in plan.channels for plan in plans))
+        known = {name for plan in plans for name in (*plan.classes, *["gland"] * (plan.locator is not None))}
+        self.classes = tuple(name for name in CLASSES if name in known)
+        ways = {plan.diffusion for plan in plans if len(plan.channels) > 1}
+        if len(ways) > 1:
+            raise PcaunetError("these models make ADC and high-b in different ways. Predict with each of them apart.")
+        self.diffusion = ways.pop() if ways else DiffusionPlan()
+        self._detectors = [one for one in self.models if "lesion" in one.plan.classes]
+
+    def load(self, case: Case) -> Scan:
+        """Reads images and never labels. It is safe to call from other threads while `predict` runs."""
+        return load_scan(case, self.channels, self.diffusion)
+
+    def has_seen(self, scan: Scan) -> bool:
+        """Whether any member was trained on this T2W."""
+        scan_hash = scan.scan_hash
+        return any(scan_hash in member.record.seen_scans for model in self.models for member in model.members)
+
+    def predict(self, scan: Scan | Case) -> Prediction:
+        prediction, runs = self.predict_with_runs(scan)
+        for hook in self.hooks:
+            added = hook(prediction, runs)
+            maps = {name: volume.resampled(prediction.grid) for name, volume in added.maps.items()}
+            prediction = replace(
+                prediction,
+                maps={**prediction.maps, **maps},
+                notes={**prediction.notes, **added.notes},
+                warnings=(*prediction.warnings, *added.warnings),
+            )
+        return prediction
+
+    def predict_with_runs(self, scan: Scan | Case) -> tuple[Prediction, list[MemberRun]]:
+        """The prediction before any hook, and what a hook would be given with it."""
+        scan = self.load(scan) if isinstance(scan, Case) else scan
+        if missing := [name for name in self.channels if name not in scan.images]:
+            raise CaseError(
+                f"the scan lacks {' and '.join(missing)}", "Give every channel that the model was trained on."
+            )
+        located = [ensemble.locate(scan) for ensemble in self.ensembles]
+        location = _locate([one for some in located for one in some])
+        if self.diffusion.register_to_t2w:
+            scan = align_diffusion(scan, location.box if location else scan.middle_box)
+
+        runs, votes = [], []
+        for ensemble, maps in zip(self.ensembles, located, strict=True):
+            for number, run in enumerate(ensemble.segment(scan, location)):
+                runs.append(run)
+                votes.append(
+                    member_vote(run, maps[number].resampled(location.gland.grid) if maps and location else None)
+                )
+        grid = scan.t2w.grid.covering({volume.grid for vote in votes for volume in vote.values()})
+        probabilities, uncertainty = pool(votes, grid)
+        if not all(np.isfinite(volume.array).all() for volume in probabilities.values()):
+            raise CaseError(
+                "the network's output is not finite", "Predict with --device cpu, or train the model again."
+            )
+
+        warnings = list(location.doubts if location else ())
+        gland = zones = detection = None
+        if "gland" in probabilities:
+            peak = float(probabilities["gland"].array.max())
+            gland = gland_mask(probabilities["gland"], 0.5 if peak >= 0.5 else peak / 2)
+            if peak < 0.5:
+                warnings.append(f"no voxel is more than {peak:.0%} likely to be prostate; the gland is a guess")
+            if "pz" in probabilities:
+                zones = zone_mask(gland, probabilities["pz"], probabilities["tz"])
+        if self._detectors:
+            calibration = self._detectors[0].calibration if len(self._detectors) == 1 else None
+            detection = detect(probabilities["lesion"], self._detectors[0].plan.detection, calibration)
+
+        prediction = Prediction(
+            scan=scan,
+            grid=grid,
+            probabilities=probabilities,
+            gland=gland,
+            zones=zones,
+            detection=detection,
+            maps={"uncertainty": uncertainty, **_prior_map(runs, grid)},
+            member_agreement=lowest_agreement(votes),
+            warnings=tuple(warnings),
+        )
+        for volume in (
+            *probabilities.values(),
+            *prediction.maps.values(),
+            gland,
+            zones,
+            detection and detection.candidates,
+        ):
+            if volume:
+                volume.array.flags.writeable = False
+        return prediction, runs
+
+
+def _locate(maps: Sequence[Volume]) -> Location | None:
+    if not maps:
+        return None
+    return choose_location(maps[0].with_array(np.mean([one.resampled(maps[0].grid).array for one in maps], 0)))
+
+
+def _prior_map(runs: Sequence[MemberRun], grid: Grid) -> dict[str, Volume]:
+    """As the networks saw it, with its peak at 1."""
+    priors = [Volume(run.inputs[-1], run.grid).resampled(grid).array for run in runs if run.plan.prior]
+    return {"prior": Volume(np.mean(priors, 0), grid)} if priors else {}

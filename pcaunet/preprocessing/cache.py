@@ -1,0 +1,139 @@
+"""Training cases, preprocessed once and kept memory-mapped. An entry is keyed by its input files and by the plan."""
+
+import hashlib
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pcaunet import __version__
+from pcaunet.cohort.case import Case
+from pcaunet.cohort.labels import read_labels
+from pcaunet.documents import Document
+from pcaunet.errors import CaseError, PcaunetError
+from pcaunet.files import content_hash
+from pcaunet.geometry import Array, Grid, Volume
+from pcaunet.parallel import in_threads
+from pcaunet.plan import Plan
+from pcaunet.preprocessing.inputs import crop_box, lattice, locator_image, main_images
+from pcaunet.preprocessing.intensities import sample_of
+from pcaunet.preprocessing.loading import load_scan
+from pcaunet.preprocessing.registration import align_diffusion
+from pcaunet.preprocessing.stacks import FULL, Stack
+from pcaunet.scan import Channel
+
+_SLACK_MM = 12.0
+"""Kept beyond the crop, for a located gland that is off and for patches that are turned or enlarged."""
+_CENTRES = 2000
+
+
+class CachedStage(Document):
+    images: Stack
+    targets: Stack
+    centres: dict[str, Path]
+    """For each of gland and lesion that the case has, a file of z, y, x indices in it."""
+
+
+class CachedCase(Document):
+    scan_hash: str
+    content_hash: str
+    """Of all that training reads, so a copied or touched input file does not count as a new one."""
+    moments: dict[Channel, tuple[float, float]]
+    """Each channel's mean and mean square around the gland."""
+    main: CachedStage
+    locator: CachedStage | None
+
+    def is_whole(self) -> bool:
+        stages = [stage for stage in (self.main, self.locator) if stage]
+        return all(
+            stage.images.is_whole() and stage.targets.is_whole() and all(map(Path.exists, stage.centres.values()))
+            for stage in stages
+        )
+
+
+def input_key(case: Case, *settings: object) -> str:
+    """Changes with the case's files, with the settings, and with the release that reads them."""
+    stats = [path.stat() for path in (*case.image_files(), *case.label_files()) if path.exists()]
+    stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    return content_hash([case.model_dump(), stamps, settings, __version__])
+
+
+def with_lesion_values(case: Case, values: Sequence[int] | None) -> Case:
+    return case.model_copy(update={"options": case.options.model_copy(update={"lesion_values": values})})
+
+
+def fill_cache(cases: Sequence[Case], plan: Plan, folder: Path) -> dict[str, CachedCase]:
+    """Builds the entries that are missing, stale or damaged, and removes those that no case needs."""
+    folder = folder.resolve()
+    keys = {"channels", "spacing_mm", "normalisation", "lesion_values", "diffusion", "crop"}
+    settings = (plan.model_dump(include=keys), plan.locator and plan.locator.spacing_mm, folder)
+    entries = [(case, folder / input_key(case, *settings)) for case in cases]
+
+    def fetch(entry: tuple[Case, Path]) -> CachedCase:
+        case, place = entry
+        if (place / "entry.json").exists() and (cached := CachedCase.load(place / "entry.json")).is_whole():
+            return cached
+        try:
+            cached = _build(with_lesion_values(case, plan.lesion_values), plan, place)
+        except CaseError as error:
+            raise PcaunetError(error.describe(case.case_id)) from None
+        cached.save(place / "entry.json")
+        return cached
+
+    cached = list(in_threads(fetch, entries, "preprocessing"))
+    for stale in set(folder.glob("*")) - {place for _, place in entries}:
+        shutil.rmtree(stale, ignore_errors=True)
+    return {case.case_id: entry for case, entry in zip(cases, cached, strict=True)}
+
+
+def _build(case: Case, plan: Plan, folder: Path) -> CachedCase:
+    scan = load_scan(case, plan.channels, plan.diffusion)
+    labels = read_labels(case, scan.t2w.grid)
+    masks, box = labels.by_class(), labels.gland.box_grid() if labels.gland else None
+    if plan.diffusion.register_to_t2w:
+        scan = align_diffusion(scan, box or scan.middle_box)
+
+    whole = lattice(scan, plan)
+    kept = whole.cropped(crop_box(whole, box, plan, _SLACK_MM))
+    lesion_box = labels.lesion.box_grid() if labels.lesion else None
+    grid = whole.covering([kept, lesion_box or kept])
+    images = main_images(scan, plan, grid)
+    main = _write_stage(folder / "main", images, masks, grid)
+
+    locator = None
+    if plan.locator:
+        image, coarse_grid = locator_image(scan, plan.locator)
+        gland = {"gland": labels.gland} if labels.gland else {}
+        locator = _write_stage(folder / "locator", {"t2w": image[0]}, gland, coarse_grid)
+
+    around = grid.box_over((box or scan.middle_box).widened(plan.crop.margin_mm))
+    samples = {name: sample_of(Volume(images[name], grid).cropped(around).array) for name in plan.channels}
+    digest = hashlib.sha256(" ".join(masks).encode())
+    for stack in (main.images, main.targets):
+        digest.update(stack.array.tobytes())
+    return CachedCase(
+        scan_hash=scan.scan_hash,
+        content_hash=digest.hexdigest()[:16],
+        moments={name: (values.mean(), (values**2).mean()) for name, values in samples.items() if values.size},
+        main=main,
+        locator=locator,
+    )
+
+
+def _write_stage(folder: Path, images: dict[str, Array], masks: dict[str, Volume], grid: Grid) -> CachedStage:
+    # Fractions keep the outline's position within a voxel, which a coarse network can learn.
+    targets = {name: np.rint(mask.resampled(grid).array * FULL) for name, mask in masks.items()}
+    benign = np.maximum(targets["gland"] - targets.get("lesion", 0), 0) if "gland" in targets else None
+    centres = {}
+    for name, fractions in (("gland", benign), ("lesion", targets.get("lesion"))):
+        if fractions is not None and fractions.any():
+            inside = np.flatnonzero(fractions > fractions.max() / 2)
+            chosen = np.random.default_rng(0).choice(inside, min(len(inside), _CENTRES), replace=False)
+            centres[name] = folder / f"{name}_centres.npy"
+            Stack.save_array(centres[name], np.transpose(np.unravel_index(chosen, grid.shape_zyx)).astype(np.int16))
+    return CachedStage(
+        images=Stack.write(folder / "images.npy", images, grid, np.float16),
+        targets=Stack.write(folder / "targets.npy", targets, grid, np.uint8),
+        centres=centres,
+    )
