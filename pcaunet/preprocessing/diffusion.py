@@ -57,4 +57,6 @@ def tissue_value(image: Volume) -> float:
 def infer_adc_unit(image: Volume) -> str | None:
     """The units lie a factor of 1000 or more apart, so at most one gives a value that tissue can have."""
     value = tissue_value(image)
-    return next((unit for unit, factor in ADC_FACTORS.items() if TISSUE_ADC[0] <= value * factor <= TISSUE_ADC[1]), None)
+    return next(
+        (unit for unit, factor in ADC_FACTORS.items() if TISSUE_ADC[0] <= value * factor <= TISSUE_ADC[1]), None
+    )

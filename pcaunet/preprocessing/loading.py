@@ -24,9 +24,7 @@ logger = logging.getLogger(__name__)
 
 def load_scan(case: Case, channels: Sequence[Channel], diffusion: DiffusionPlan) -> Scan:
     """Reads only what the channels need. The T2W is always among them."""
-    if case.problem:
-        cause, _, remedy = case.problem.partition(". ")
-        raise CaseError(cause.removesuffix("."), remedy)
+    case.check()
     if case.dicom and case.dicom.problem and "t2w" not in case.images:
         raise CaseError(*case.dicom.problem)
     loader = _Loader(case, diffusion)

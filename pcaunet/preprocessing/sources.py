@@ -1,18 +1,15 @@
 """The images that a case offers, whether files or DICOM series. Listing them reads no voxel."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from pcaunet.cohort.b_values import cluster_b_values, geometric_mean, is_same_b
-from pcaunet.cohort.case import Case, Source
+from pcaunet.cohort.case import Case, Source, is_dicom
 from pcaunet.cohort.dicom.study import LOWEST_HIGH_B, Stack
-from pcaunet.cohort.images import read_image
-from pcaunet.errors import CaseError
+from pcaunet.cohort.images import _b_values, read_dwi, read_header, read_image
 from pcaunet.geometry import Volume
 
 Read = tuple[Volume, Sequence[str]]
@@ -25,6 +22,8 @@ class Image:
     """For error messages."""
     b_value: float | None = None
     stack: Stack | None = None
+    is_named: bool = False
+    """Whether the user said what it is."""
 
     def record(self) -> dict[str, Any]:
         """Where it came from, without its path."""
@@ -48,7 +47,7 @@ class DiffusionImages:
     def given_high_b(self, b_value: float) -> Image | None:
         """The one at that b-value. A file that the user calls high-b is trusted where its b-value is unknown."""
         for image in self.high_b:
-            if (image.stack is None and image.b_value is None) or is_same_b(image.b_value, b_value):
+            if (image.is_named and image.b_value is None) or is_same_b(image.b_value, b_value):
                 return image
         return None
 
@@ -65,7 +64,8 @@ def diffusion_images(case: Case) -> DiffusionImages:
     if "hbv" in case.images:
         high_b = [_from_source(case.images["hbv"])]
     else:
-        high_b = [_from_stack(stack) for stack in (study.high_b if study else ())]
+        is_named = "hbv" in case.options.series
+        high_b = [replace(_from_stack(stack), is_named=is_named) for stack in (study.high_b if study else ())]
         high_b += [image for b_value, image in by_b.items() if b_value >= LOWEST_HIGH_B]
     return DiffusionImages(_given(case.images.get("adc"), study and study.adc), tuple(high_b), by_b)
 
@@ -75,7 +75,12 @@ def _given(source: Source | None, stack: Stack | None) -> Image | None:
 
 
 def _from_source(source: Source) -> Image:
-    return Image(partial(read_image, source), source.path, source.b_value)
+    if is_dicom(source.path) and source.path.exists():
+        from pcaunet.cohort.dicom.find import find_series
+
+        stack = find_series(source.path)
+        return replace(_from_stack(stack), b_value=source.b_value or stack.b_value, is_named=True)
+    return Image(partial(read_image, source), source.path, source.b_value, is_named=True)
 
 
 def _from_stack(stack: Stack) -> Image:
@@ -87,34 +92,22 @@ def _from_stack(stack: Stack) -> Image:
 def _from_dwi_files(sources: Sequence[Source]) -> list[Image]:
     images = [image for source in sources for image in _weighted_volumes(source)]
     groups = cluster_b_values(images, lambda image: image.b_value or 0.0)
-    return [Image(partial(_read_trace, group), group[0].path, b_value) for b_value, group in groups.items()]
+    return [replace(group[0], read=partial(_read_trace, group), b_value=b_value) for b_value, group in groups.items()]
 
 
 def _weighted_volumes(source: Source) -> list[Image]:
-    if source.b_value is not None:
-        return [_from_source(source)]
-    if source.path.is_dir():
+    if is_dicom(source.path) and source.path.exists():
         from pcaunet.cohort.dicom.find import find_dwi
 
         return [_from_stack(stack) for stack in find_dwi(source.path)]
-    b_values = _read_bval(source.bval_path)
-    return [
-        _from_source(source.model_copy(update={"component": index, "b_value": b_value}))
-        for index, b_value in enumerate(b_values)
-    ]
+    read_file = cache(partial(read_dwi, [source]))
 
+    def read(index: int) -> Read:
+        volumes, warnings = read_file()
+        return volumes[index][1], warnings
 
-def _read_bval(path: Path) -> list[float]:
-    remedy = "Put a .bval file beside the 4D image, with one b-value in s/mm² for each volume."
-    try:
-        b_values = [float(word) for word in path.read_text("utf-8-sig").replace(",", " ").replace(";", " ").split()]
-    except FileNotFoundError:
-        raise CaseError("the diffusion image has no b-values", remedy, path) from None
-    except (OSError, ValueError) as error:
-        raise CaseError(f"the b-values cannot be read: {error}", remedy, path) from None
-    if not b_values or not all(0 <= b_value < np.inf for b_value in b_values):
-        raise CaseError("the b-values are missing or negative", remedy, path)
-    return b_values
+    b_values = _b_values(source, read_header(source).volumes)
+    return [Image(partial(read, index), source.path, b_value) for index, b_value in enumerate(b_values)]
 
 
 def _read_trace(images: Sequence[Image]) -> Read:
