@@ -6,9 +6,9 @@ from scipy.spatial.transform import Rotation
 
 from pcaunet.geometry import Array, Grid, Volume
 from pcaunet.scan import PZ, TZ, Labels
-from pcaunet.simulation.shapes import blob, box_around, log_uniform, offsets_mm, texture
+from pcaunet.simulation.shapes import blob, grid_of, log_uniform, offsets_mm, texture, window_around
 
-LESION_ML = (0.45, 4.0)
+LESION_ML = (0.5, 4.0)
 SHARE_OF_LESIONS_IN_PZ = 0.75
 
 
@@ -32,7 +32,8 @@ def random_anatomy(rng: Generator, grid: Grid, positive: bool) -> Labels:
     room_mm = np.minimum(half_extent_mm - 1.2 * radii_mm, (8, 12, 6))
     centre = (np.array(grid.shape_zyx) - 1) / 2 + (rng.uniform(-room_mm, room_mm) / grid.spacing_mm)[::-1]
     reach = (radii_mm / grid.spacing_mm)[::-1]
-    window, near = box_around(grid, centre - 1.3 * reach, centre + 1.3 * reach, 3)
+    window = window_around(grid, [centre - 1.3 * reach, centre + 1.3 * reach], 3)
+    near = grid_of(window, grid)
 
     zones, lesion = np.zeros((2, *grid.shape_zyx), np.uint8)
     zones[window] = _zones(rng, near, centre - [part.start for part in window], radii_mm, gland_ml)

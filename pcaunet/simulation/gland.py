@@ -9,7 +9,17 @@ from scipy import ndimage
 
 from pcaunet.geometry import Array, Volume
 from pcaunet.scan import PZ, TZ
-from pcaunet.simulation.shapes import blob, blurred, box_around, log_uniform, offsets_mm, random_voxel, texture
+from pcaunet.simulation.shapes import (
+    blob,
+    blurred,
+    extent_zyx,
+    grid_of,
+    log_uniform,
+    offsets_mm,
+    random_voxel,
+    texture,
+    window_around,
+)
 from pcaunet.simulation.tissue import FLUID, PERIPHERAL, TRANSITION, WALL, Tissue
 
 
@@ -67,17 +77,16 @@ HARD = Difficulty(
 
 def paint_gland(rng: Generator, maps: Array, zones: Volume, lesion: Array, difficulty: Difficulty) -> None:
     """Into the maps of the pelvis, in place. Cancer is painted last, so that nothing hides it."""
-    start, stop = np.transpose(zones.with_array(zones.array | lesion).bounding_box() or [[0, 0]] * 3)
-    window, grid = box_around(zones.grid, start, stop, 4)
+    window = window_around(zones.grid, extent_zyx(zones.array | lesion), 4)
+    grid = grid_of(window, zones.grid)
     maps, zone, lesion = maps[:, *window], zones.array[window], lesion[window]
     gland, transition = zone > 0, zone == TZ
     grain, clumps = texture(rng, grid, 1.5), texture(rng, grid, 5)
     mottle = np.exp(difficulty.mottle * np.stack([1.2 * grain + clumps, 0.4 * grain + 0.8 * clumps, 0.6 * clumps]))
 
     def blend(tissue: Tissue, spread: float, mask: Array, edge_mm: float, strength: float = 1.0) -> None:
-        if box := Volume(mask, grid).bounding_box():
-            first, last = np.transpose(box)
-            part, _ = box_around(grid, first, last, 2.5 * edge_mm)
+        if mask.any():
+            part = window_around(grid, extent_zyx(mask), 2.5 * edge_mm)
             values = (tissue * rng.lognormal(0, spread, 3)).astype(np.float32).reshape(3, 1, 1, 1) * mottle[:, *part]
             maps[:, *part] += strength * blurred(mask[part], grid, edge_mm) * (values - maps[:, *part])
 

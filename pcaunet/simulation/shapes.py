@@ -2,10 +2,12 @@
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import ArrayLike
 from scipy import ndimage
 
 from pcaunet.geometry import Array, Grid, Volume
 
+Window = tuple[slice, ...]
 Offsets = tuple[Array, Array, Array]
 """x, y and z in mm, shaped to broadcast to a z, y, x array."""
 
@@ -38,11 +40,21 @@ def blurred(array: Array, grid: Grid, sigma_mm: float) -> Array:
     return ndimage.gaussian_filter(array, sigma_mm / np.array(grid.spacing_mm[::-1]), output=np.float32, truncate=2.5)
 
 
-def box_around(grid: Grid, start_zyx: Array, stop_zyx: Array, margin_mm: float) -> tuple[tuple[slice, ...], Grid]:
-    """The slices and the grid of a box, widened as far as the grid allows."""
+def window_around(grid: Grid, ends_zyx: ArrayLike, margin_mm: float) -> Window:
+    """From a start to a stop, widened as far as the grid allows."""
     margin = np.ceil(margin_mm / np.array(grid.spacing_mm[::-1]))
-    box = np.clip([start_zyx - margin, stop_zyx + margin], 0, grid.shape_zyx).astype(int).T.tolist()
-    return tuple(slice(*ends) for ends in box), grid.cropped(box)
+    start, stop = np.clip(np.add(ends_zyx, [-margin, margin]), 0, grid.shape_zyx).astype(int).tolist()
+    return tuple(map(slice, start, stop))
+
+
+def grid_of(window: Window, grid: Grid) -> Grid:
+    return grid.cropped([(part.start, part.stop) for part in window])
+
+
+def extent_zyx(mask: Array) -> Array:
+    """The start and stop of a mask that is not empty. Several times quicker than a general bounding box."""
+    occupied = [np.flatnonzero(mask.any(others)) for others in ((1, 2), (0, 2), (0, 1))]
+    return np.transpose([(indices[0], indices[-1] + 1) for indices in occupied])
 
 
 def random_voxel(rng: Generator, mask: Array) -> Array:
@@ -53,7 +65,8 @@ def blob(rng: Generator, host: Volume, volume_ml: float, *, stretch: float = 1.5
     """One connected patch of about this volume, around a uniformly drawn voxel of `host`. It mostly keeps to `host`."""
     radius_mm = float(np.cbrt(volume_ml * 1000 * 3 / (4 * np.pi)))
     centre = random_voxel(rng, host.array)
-    window, grid = box_around(host.grid, centre, centre + 1, 1.5 * radius_mm * stretch)
+    window = window_around(host.grid, [centre, centre + 1], 1.5 * radius_mm * stretch)
+    grid = grid_of(window, host.grid)
     x, y, z = offsets_mm(grid, centre - [part.start for part in window])
     angle, length = rng.uniform(0, np.pi), rng.uniform(1, stretch)
     cosine, sine = float(np.cos(angle)), float(np.sin(angle))

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 from pcaunet.geometry import Array, Volume
-from pcaunet.simulation.shapes import offsets_mm, texture
+from pcaunet.simulation.shapes import extent_zyx, offsets_mm, texture
 
 
 class Tissue(NamedTuple):
@@ -36,7 +36,7 @@ _PELVIS = (FAT, MUSCLE, MARROW, CORTEX, FLUID, WALL, STOOL, GAS, VEIN, VESICLE)
 def paint_pelvis(rng: Generator, gland: Volume) -> Array:
     """The three fields of Tissue as maps, with organs placed by the gland's extent. The grid must be canonical."""
     grid = gland.grid
-    start, stop = np.transpose(gland.bounding_box() or [[0, length] for length in grid.shape_zyx])
+    start, stop = extent_zyx(gland.array)
     high, deep, wide = ((stop - start) * grid.spacing_mm[::-1] / 2).tolist()
     x, y, z = offsets_mm(grid, (start + stop - 1) / 2)
     x, y = x + 1.3 * texture(rng, grid, 22), y + 1.3 * texture(rng, grid, 22)
@@ -49,7 +49,8 @@ def paint_pelvis(rng: Generator, gland: Volume) -> Array:
     def ellipsoid(across: Array, centre_mm: tuple[float | Array, ...], radii_mm: tuple[float | Array, ...]) -> Array:
         """Squared distance, which is 1 on the surface."""
         parts = zip((across, y, z), centre_mm, radii_mm, strict=True)
-        return sum((((offset - centre) / radius) ** 2 for offset, centre, radius in parts), np.float32(0))
+        sideways, backwards, upwards = (((offset - centre) / radius) ** 2 for offset, centre, radius in parts)
+        return sideways + backwards + upwards
 
     def bone(distance: Array) -> None:
         put(CORTEX, distance < 1)
