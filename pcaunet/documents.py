@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -38,9 +38,13 @@ class Document(BaseModel):
         except ValueError as error:
             raise PcaunetError(f"{path} is not valid JSON: {error}. Correct it, or make it again.") from None
 
+    def to_json(self) -> str:
+        """With each list of numbers on one line."""
+        text = self.model_dump_json(indent=2)
+        return _LIST_OF_NUMBERS.sub(lambda found: json.dumps(json.loads(found[0])), text) + "\n"
+
     def save(self, path: Path) -> None:
-        text = _LIST_OF_NUMBERS.sub(lambda found: json.dumps(json.loads(found[0])), self.model_dump_json(indent=2))
-        write_text(path, text + "\n")
+        write_text(path, self.to_json())
 
     @classmethod
     def _explain(cls, problem: Any) -> str:
@@ -48,18 +52,25 @@ class Document(BaseModel):
         if problem["type"] != "extra_forbidden":
             cause = problem["msg"].removeprefix("Value error, ")
             return f"{key}: {cause}" if key else cause
-        known = cls.keys()
-        nearest = difflib.get_close_matches(key, known, n=1)
-        remedy = f"did you mean '{nearest[0]}'" if nearest else f"the keys are {', '.join(cls.model_fields)}"
+        return cls.describe_unknown(key)
+
+    @classmethod
+    def describe_unknown(cls, key: str) -> str:
+        known = list(cls.key_types())
+        nearest = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, n=1)
+        remedy = f"did you mean '{nearest[0]}'?" if nearest else f"the keys are {', '.join(cls.model_fields)}"
         return f"unknown key '{key}' ({remedy})"
 
     @classmethod
-    def keys(cls) -> list[str]:
-        """Every key, nested ones with dots."""
-        found = []
+    def key_types(cls) -> dict[str, Any]:
+        """Every key with its type and limits, nested ones with dots."""
+        found = {}
         for name, field in cls.model_fields.items():
-            found.append(name)
-            for kind in (field.annotation, *get_args(field.annotation)):
+            found[name] = field.rebuild_annotation()
+            arguments = get_args(field.annotation)
+            if get_origin(field.annotation) is dict:
+                found |= {f"{name}.{key}": arguments[1] for key in get_args(arguments[0])}
+            for kind in (field.annotation, *arguments):
                 if isinstance(kind, type) and issubclass(kind, Document):
-                    found += [f"{name}.{key}" for key in kind.keys()]  # noqa: SIM118
+                    found |= {f"{name}.{key}": nested for key, nested in kind.key_types().items()}
         return found

@@ -73,6 +73,8 @@ class Fingerprint(Document):
     summary: CohortSummary
     outliers: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     """For each odd case, why."""
+    left_out: dict[str, list[str]] = Field(default_factory=dict)
+    """The cases that --skip-bad-cases dropped, with their problems."""
     cases: tuple[CaseFingerprint, ...]
 
 

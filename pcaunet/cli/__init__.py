@@ -1,0 +1,1 @@
+"""The commands: thin shells over pcaunet.workflows."""

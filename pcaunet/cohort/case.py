@@ -132,5 +132,12 @@ class Case(Document):
         return tuple(channel for channel in CHANNELS if channel in found)
 
 
+class CaseList(Document):
+    """The cases of a run, as planning found them."""
+
+    format_version: Literal[1] = 1
+    cases: tuple[Case, ...]
+
+
 def _files(sources: Iterable[Source], others: Iterable[Path]) -> tuple[Path, ...]:
     return tuple(dict.fromkeys([*(path for source in sources for path in source.files()), *others]))

@@ -1,0 +1,1 @@
+"""From a case's files to what the networks see."""

@@ -1,0 +1,87 @@
+"""A run's folder, and its folds."""
+
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Literal
+
+from pcaunet.documents import Document
+from pcaunet.errors import PcaunetError
+from pcaunet.fingerprint import Fingerprint
+from pcaunet.plan import Plan
+
+ALL = "all"
+"""The fold that trains on every case."""
+
+
+class Fold(Document):
+    train: tuple[str, ...]
+    validation: tuple[str, ...]
+
+
+class Splits(Document):
+    format_version: Literal[1] = 1
+    folds: tuple[Fold, ...]
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @classmethod
+    def open(cls, folder: Path | str) -> "Run":
+        run = cls(Path(folder))
+        for path in (run.plan_path, run.fingerprint_path, run.splits_path, run.cases_path):
+            if not path.is_file():
+                raise PcaunetError(f"{path} is missing. Run pcaunet_plan -i COHORT -o {folder} first.")
+        return run
+
+    @property
+    def plan_path(self) -> Path:
+        return self.folder / "plan.json"
+
+    @property
+    def fingerprint_path(self) -> Path:
+        return self.folder / "fingerprint.json"
+
+    @property
+    def splits_path(self) -> Path:
+        return self.folder / "splits.json"
+
+    @property
+    def cases_path(self) -> Path:
+        return self.folder / "cases.json"
+
+    @property
+    def cache(self) -> Path:
+        return self.folder / "cache"
+
+    @property
+    def cases_cache(self) -> Path:
+        return self.cache / "cases"
+
+    @property
+    def training(self) -> Path:
+        return self.folder / "training"
+
+    @property
+    def validation(self) -> Path:
+        return self.folder / "validation"
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "model"
+
+    def next_free(self, pattern: str) -> Path:
+        """A numbered place under replaced/, for what must make way but not be lost."""
+        paths = (self.folder / "replaced" / pattern.format(number) for number in count(1))
+        return next(path for path in paths if not path.exists())
+
+    def plan(self) -> Plan:
+        return Plan.load(self.plan_path)
+
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint.load(self.fingerprint_path)
+
+    def splits(self) -> Splits:
+        return Splits.load(self.splits_path)
