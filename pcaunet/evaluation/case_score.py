@@ -31,6 +31,7 @@ class CaseScore(Document):
     """Of the lesions above the operating point, by reference."""
     failure: str | None = None
     """Why there is no prediction."""
+    warnings: tuple[str, ...] = ()
     simulated: bool = False
     seen_in_training: bool = False
 
@@ -81,6 +82,7 @@ def score_case(
         matches={name: match(candidates, reference) for name, reference in references.items()} if candidates else {},
         lesion_count=len(shown.sizes) if shown else None,
         reported={name: match(shown, reference) for name, reference in references.items()} if shown else {},
+        warnings=labels.warnings,
         simulated=simulated,
         seen_in_training=seen_in_training,
     )

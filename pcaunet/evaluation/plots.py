@@ -50,10 +50,10 @@ def draw_curves(axes: Axes, curve: Curve, runs: Mapping[str, "Evaluation"], grou
 
 def save_figure(figure: Figure, path: Path, runs: Iterable["Evaluation"]) -> None:
     """With the runs' caveats above it, since a picture travels alone."""
-    if caveats := dict.fromkeys(caveat for run in runs for caveat in run.caveats):
-        figure.suptitle("\n".join(caveats), color="firebrick", fontsize="small")
+    if caveats := "\n".join(dict.fromkeys(caveat for run in runs for caveat in run.caveats)):
+        figure.suptitle(caveats, color="firebrick", fontsize="small")
     with atomic(path) as partial:
-        figure.savefig(partial, dpi=150)
+        figure.savefig(partial, dpi=150, metadata={"Description": caveats})
 
 
 def save_plots(evaluation: "Evaluation", folder: Path) -> None:

@@ -85,6 +85,8 @@ class Evaluation:
             "failed": self.failures,
             "seen_in_training": self.seen_in_training,
         }
+        if self.seen_in_training and (unseen := tuple(score for score in self.scores if not score.seen_in_training)):
+            metrics["held_out_only"] = {"cases": len(unseen), **replace(self, scores=unseen).figures}
         if self.against:
             metrics |= {"against": self.against.metrics, "difference": self.difference_from(self.against)}
         return metrics
@@ -103,9 +105,6 @@ class Evaluation:
             for group, named in self.figures.items()
             if group in other.figures
         }
-
-    def compared_with(self, other: "Evaluation") -> "Evaluation":
-        return replace(self, against=other)
 
     def save(self, folder: Path, *, plots: bool = True) -> None:
         """Writes metrics.json, case_metrics.csv and, where there is detection, the plots."""
@@ -156,6 +155,7 @@ def _case_row(score: CaseScore, classes: Sequence[str]) -> dict[str, Any]:
         "case_id": score.case_id,
         "status": "ok" if score.failure is None else "failed",
         "message": score.failure,
+        "warnings": "; ".join(score.warnings),
         "simulated": score.simulated,
         "seen_in_training": score.seen_in_training,
     }
