@@ -9,10 +9,9 @@ from pcaunet.geometry import Array, Volume
 
 HIGHEST_ADC = 4000.0
 """Free water at body temperature has about 3000; anything far above it is noise."""
-TISSUE_ADC = (250.0, 4000.0)
-"""Where the median of a pelvis can lie."""
-ADC_FACTORS = {"1e-6": 1.0, "1e-3": 1e3, "mm2/s": 1e6, "m2/s": 1e12, "1e-9": 1e-3}
-"""From each unit to ours."""
+LOWEST_TISSUE_ADC = 400.0
+ADC_FACTORS = {"m2/s": 1e12, "mm2/s": 1e6, "1e-3": 1e3, "1e-6": 1.0, "1e-9": 1e-3}
+"""From each unit to ours, the largest unit first."""
 _PER_ADC_UNIT = 1e-6
 _SIGNAL_FLOOR = 1e-4
 """Of the mean signal. It keeps the logarithm of a zero finite, at any intensity scale."""
@@ -44,19 +43,18 @@ def fit_decay(images: Sequence[Volume], b_values: Sequence[float]) -> Decay:
     return Decay(images[0].with_array(np.clip(adc, 0, HIGHEST_ADC) * has_signal), np.exp(mean_log) * has_signal, mean_b)
 
 
-def tissue_value(image: Volume) -> float:
-    """The median of the positive voxels in the middle half of each axis, or anywhere if the middle has none."""
+def tissue_values(image: Volume) -> tuple[float, float]:
+    """The median and 99th percentile of the positive voxels in the middle half of each axis, or else anywhere."""
     middle = image.array[tuple(slice(length // 4, length - length // 4) for length in image.array.shape)]
     for part in (middle, image.array):
-        values = part[part > part.max() * 1e-12]
-        if values.size:
-            return float(np.median(values))
-    return 0.0
+        if (values := part[part > part.max() * 1e-6]).size:
+            median, top = np.percentile(values, [50, 99]).tolist()
+            return median, top
+    return 0.0, 0.0
 
 
 def infer_adc_unit(image: Volume) -> str | None:
-    """The units lie a factor of 1000 or more apart, so at most one gives a value that tissue can have."""
-    value = tissue_value(image)
-    return next(
-        (unit for unit, factor in ADC_FACTORS.items() if TISSUE_ADC[0] <= value * factor <= TISSUE_ADC[1]), None
-    )
+    """The largest unit that keeps most voxels below free water, if the brightest then reach that of tissue."""
+    median, top = tissue_values(image)
+    unit = next((unit for unit, factor in ADC_FACTORS.items() if median * factor < HIGHEST_ADC), None)
+    return unit if unit and top * ADC_FACTORS[unit] >= LOWEST_TISSUE_ADC else None

@@ -15,7 +15,15 @@ from pcaunet.errors import CaseError
 from pcaunet.geometry import Volume
 from pcaunet.plan import DiffusionPlan
 from pcaunet.preprocessing.channel_checks import check_not_swapped, check_overlap
-from pcaunet.preprocessing.diffusion import ADC_FACTORS, TISSUE_ADC, Decay, fit_decay, infer_adc_unit, tissue_value
+from pcaunet.preprocessing.diffusion import (
+    ADC_FACTORS,
+    HIGHEST_ADC,
+    LOWEST_TISSUE_ADC,
+    Decay,
+    fit_decay,
+    infer_adc_unit,
+    tissue_values,
+)
 from pcaunet.preprocessing.sources import DiffusionImages, Image, diffusion_images, t2w_image
 from pcaunet.scan import Channel, Scan
 
@@ -54,8 +62,8 @@ def describe_diffusion(cases: Sequence[Case], high_b: float) -> tuple[DiffusionP
         counts.update(fit=offer.can_fit, adc=bool(offer.adc), hbv=bool(offer.given_high_b(high_b)))
     fitted, synthesised = (counts["fit"] == len(offers) > counts[channel] for channel in ("adc", "hbv"))
     reason = (
-        f"Of {len(offers)} cases with diffusion images, {counts['adc']} have an ADC map, {counts['hbv']} a high-b image "
-        f"at b = {high_b:g} s/mm² or of unstated b, and {counts['fit']} several b-values to fit. "
+        f"Of {len(offers)} cases with diffusion images, {counts['adc']} have an ADC map, {counts['hbv']} a high-b "
+        f"image at b = {high_b:g} s/mm² or of unstated b, and {counts['fit']} several b-values to fit. "
         f"ADC is {'fitted in every case' if fitted else 'the given map, or a fit where there is none'}. "
         f"High-b is {'synthesised in every case' if synthesised else 'the given image, or else synthesised'}."
     )
@@ -134,7 +142,8 @@ class _Loader:
         if not all(volume.grid.matches(grid) for volume in volumes):
             self.warnings.append("the b-values cover different grids; they were fitted on the smallest")
         decay = fit_decay([volume.resampled(grid) for volume in volumes], list(self._offer.dwi))
-        if not TISSUE_ADC[0] <= (median := tissue_value(decay.adc)) < TISSUE_ADC[1]:
+        median, top = tissue_values(decay.adc)
+        if top < LOWEST_TISSUE_ADC or median >= HIGHEST_ADC:
             raise CaseError(
                 f"the signal does not fall with b as in tissue: the fit gives a median ADC of {median:.0f}e-6 mm²/s",
                 "Check that the b-values are in s/mm² and in the images' order, and that the images share one scale.",
@@ -152,17 +161,15 @@ class _Loader:
         adc = self._read_diffusion(image)
         if "hbv" in self.case.images:
             check_not_swapped(self.t2w, adc, self._read_diffusion(self._offer.high_b[0]), image.path)
-        inferred = infer_adc_unit(adc)
-        unit = self.case.options.adc_unit or inferred
+        unit, (median, _) = self.case.options.adc_unit or infer_adc_unit(adc), tissue_values(adc)
         if unit is None:
             raise CaseError(
-                f"the ADC map's median of {tissue_value(adc):.3g} is not that of tissue in any usual unit",
-                "Check that it is the ADC map and not a weighted image. If it is right, state its unit with --adc-unit.",
+                f"the ADC map's median of {median:.3g} is not that of tissue in any usual unit",
+                "Check that it is the ADC map, not a weighted image. If it is, state its unit with --adc-unit.",
                 image.path,
             )
-        if unit != inferred:
-            median = tissue_value(adc) * ADC_FACTORS[unit]
-            self.warnings.append(f"in the stated unit the median ADC is {median:.3g}e-6 mm²/s, which is unlike tissue")
+        if not LOWEST_TISSUE_ADC <= (median := median * ADC_FACTORS[unit]) < HIGHEST_ADC:
+            self.warnings.append(f"the median ADC is {median:.3g}e-6 mm²/s, which is unlike tissue; check its unit")
         logger.debug("case %s: the ADC unit is %s", self.case.case_id, unit)
         return adc.with_array(adc.array * np.float32(ADC_FACTORS[unit])), unit
 

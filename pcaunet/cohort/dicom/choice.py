@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from os.path import commonprefix
 
 import numpy as np
 
@@ -296,7 +295,7 @@ def _kinship(derived: Series, parent: Series) -> tuple[float, ...]:
         bool({frame.acquired for frame in derived.frames} & {frame.acquired for frame in parent.frames} - {""}),
         _shares_timing(derived, parent),
         number // 100 == parent_number > 0,  # GE numbers the maps of series 9 from 900.
-        commonprefix([derived.protocol.words, parent.protocol.words]) == parent.protocol.words,
+        derived.protocol.words.startswith(parent.protocol.words),
         parent_number <= number,
         -abs(number - parent_number),
     )
