@@ -3,12 +3,16 @@
 import logging
 import os
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pcaunet.cohort import nnunet, picai
-from pcaunet.cohort.case import IMAGE_SUFFIX, Case, ReadOptions, is_dicom
-from pcaunet.cohort.folders import name_files, walk
+from pcaunet.cohort.case import IMAGE_SUFFIX, Case, ReadOptions, is_dicom, patient_hash
+from pcaunet.cohort.dicom.study import DicomStudy
+from pcaunet.cohort.folders import walk
 from pcaunet.cohort.manifest import is_prostate158, lists_files, open_table, read_manifest, read_rows
+from pcaunet.cohort.names import name_files, patient_folders
 from pcaunet.cohort.roles import Files, build_case
 from pcaunet.cohort.spreadsheet import TABLE_SUFFIXES, Table
 from pcaunet.errors import PcaunetError
@@ -66,10 +70,10 @@ def _from_folder(folder: Path, options: ReadOptions) -> list[Case]:
     listing = walk(folder, skip=picai.is_label_tree)
     files = name_files(listing.images, folder)
     studies = []
-    if listing.has_dicom:
-        from pcaunet.cohort.studies import all_studies
+    if listing.has_dicom or not (files or listing.skipped):
+        from pcaunet.cohort.dicom.find import find_studies
 
-        studies = all_studies(folder, options)
+        studies = find_studies(folder, options)
     for tree in listing.skipped or picai.trees_beside(folder, files):
         tables += picai.add_labels(tree, files, scans_given=bool(files or studies))
     return _build(files, tables, options, studies)
@@ -87,13 +91,15 @@ def _tables(folder: Path) -> tuple[list[Table], list[PcaunetError]]:
     return [table for table in tables if table], unreadable
 
 
-def _build(files: Files, tables: list[Table], options: ReadOptions, studies: list | None = None) -> list[Case]:
+def _build(
+    files: Files, tables: list[Table], options: ReadOptions, studies: Sequence[tuple[str, DicomStudy]] = ()
+) -> list[Case]:
     """The tables add clinical facts to the cases that they list."""
-    facts: dict[str, dict] = {case_id: {} for case_id in files}
-    for case_id, study in studies or ():
-        if "dicom" in facts.setdefault(case_id, {}):
-            raise PcaunetError(f"two DICOM studies would both be called {case_id}. Rename one's folder.")
-        facts[case_id] |= {"dicom": study, "patient": study.patient}
+    facts: dict[str, dict[str, Any]] = {case_id: {} for case_id in files}
+    for case_id, name in patient_folders(files).items():
+        facts[case_id]["patient"] = patient_hash(name)
+    for case_id, study in studies:
+        facts[case_id] = {"dicom": study, "patient": study.patient}
     for table in tables:
         rows = [row for row in read_rows(table) if row.facts]
         for row in rows:

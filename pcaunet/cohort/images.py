@@ -23,15 +23,23 @@ _NEIGHBOURS = np.array([(0, 0, -1), (0, 0, 1), (0, -1, 0), (0, 1, 0)])
 
 
 def read_grid(source: Source) -> Grid:
-    """From the header alone."""
-    return _scan_header(source).grid
+    """From the header alone, except for DICOM."""
+    return read_image(source)[0].grid if is_dicom(source.path) else _scan_header(source).grid
 
 
 def read_image(source: Source) -> tuple[Volume, tuple[str, ...]]:
     """Finite float32 in the file's own axis order, and warnings."""
-    header = _scan_header(source)
-    volume, warnings = _cleaned(Volume(read_volume(source, header), header.grid), source.path)
-    return volume, (*header.warnings, *warnings)
+    if is_dicom(source.path) and not source.problem:
+        from pcaunet.cohort.dicom.find import find_series
+        from pcaunet.cohort.dicom.pixels import read_stack
+
+        with _own_errors(source.path):
+            stored, warnings = read_stack(find_series(source.path))
+    else:
+        header = _scan_header(source)
+        stored, warnings = Volume(read_volume(source, header), header.grid), header.warnings
+    volume, repairs = cleaned(stored, source.path)
+    return volume, (*warnings, *repairs)
 
 
 def read_dwi(sources: Sequence[Source]) -> tuple[list[tuple[float, Volume]], tuple[str, ...]]:
@@ -40,12 +48,12 @@ def read_dwi(sources: Sequence[Source]) -> tuple[list[tuple[float, Volume]], tup
     warnings: list[str] = []
     for source in sources:
         header = _scan_header(source)
-        b_values = _b_values(source, header.volumes)
+        b_values = read_b_values(source, header.volumes)
         with _own_errors(source.path):
             voxels = header.read_voxels()
         warnings += header.warnings
         for b_value, array in zip(b_values, voxels, strict=True):
-            volume, repairs = _cleaned(Volume(array, header.grid), source.path)
+            volume, repairs = cleaned(Volume(array, header.grid), source.path)
             found.append((b_value, volume))
             warnings += repairs
     return found, tuple(dict.fromkeys(warnings))
@@ -65,8 +73,6 @@ def read_header(source: Source) -> Header:
     if source.problem:
         raise CaseError(*source.problem, path)
     with _own_errors(path):
-        if is_dicom(path):
-            raise CaseError("this is DICOM", "Give the study's folder in the manifest's dicom column.", path)
         with path.open("rb") as file:
             start = file.read(512)
         if not start:
@@ -120,7 +126,7 @@ def _scan_header(source: Source) -> Header:
     return header
 
 
-def _b_values(source: Source, volumes: int) -> list[float]:
+def read_b_values(source: Source, volumes: int) -> list[float]:
     if source.b_value is not None:
         return [source.b_value] * volumes
     remedy = f"List the b-value of each of its {volumes} volumes in {source.bval_path.name}, beside it."
@@ -137,7 +143,11 @@ def _b_values(source: Source, volumes: int) -> list[float]:
     return b_values
 
 
-def _cleaned(stored: Volume, path: Path) -> tuple[Volume, tuple[str, ...]]:
+_b_values = read_b_values
+
+
+def cleaned(stored: Volume, path: Path) -> tuple[Volume, tuple[str, ...]]:
+    """As float32, with NaN and extreme voxels filled in. A blank image is refused."""
     with np.errstate(over="ignore", invalid="ignore"):
         array = np.require(stored.array, np.float32, ["C", "W"])
     lowest, highest = _extreme_bounds(array)
@@ -172,7 +182,7 @@ def _extreme_bounds(array: Array) -> tuple[float, float]:
 
 
 def _fill(array: Array, bad: Array) -> None:
-    """Small holes close from their rims. Large ones are background that a tool masked out, and get the darkest value."""
+    """Small holes close from their rims. Large ones are background that a tool masked out: they go dark."""
     darkest = array[~bad].min()
     array[bad] = np.nan
     holes = np.argwhere(bad)

@@ -13,7 +13,9 @@ from pcaunet.cohort.header import Header, check_size, checked_grid, truncated
 from pcaunet.errors import CaseError
 from pcaunet.geometry import Array
 
-_META_FIELD = re.compile(rb"^[ \t]*(\w+)[ \t]*=[ \t]*(.*?)[ \t\r]*\n", re.MULTILINE)
+_COMPRESSED = re.compile(rb"(?im)^(CompressedData *= *true|encoding: *gz)")
+_BIG_ENDIAN = re.compile(rb"(?im)^(\w+ByteOrderMSB *= *true|endian: *big)")
+_SKIPS_BYTES = re.compile(rb"(?im)^(HeaderSize *=|(byte|line) ?skip:) *-?[1-9]")
 _ZLIB_OR_GZIP = 47
 
 
@@ -34,8 +36,8 @@ def read_header(path: Path, *, nrrd: bool) -> Header:
     grid = checked_grid(size[:3], affine, path)
 
     def read_voxels() -> Array:
-        voxels = None if nrrd else _meta_voxels(path, reader.GetPixelID(), math.prod(size) * components)
-        if voxels is None:
+        voxels = _inflated(path, nrrd, reader.GetPixelID(), math.prod(size) * components)
+        if voxels is None or (nrrd and components > 1):  # NRRD's components may lie along any axis
             voxels = sitk.GetArrayFromImage(reader.Execute())
         by_component = np.moveaxis(voxels.reshape(-1, *grid.shape_zyx, components), -1, 1)
         return by_component.reshape(-1, *grid.shape_zyx)
@@ -43,22 +45,21 @@ def read_header(path: Path, *, nrrd: bool) -> Header:
     return Header(grid=grid, volumes=math.prod(size[3:]) * components, read_voxels=read_voxels)
 
 
-def _meta_voxels(path: Path, pixel_id: int, count: int) -> Array | None:
+def _inflated(path: Path, nrrd: bool, pixel_id: int, count: int) -> Array | None:
     """ITK lets a damaged compressed stream pass, so it is inflated here. None leaves the other forms to ITK."""
-    content, fields = path.read_bytes(), {}
-    for found in _META_FIELD.finditer(content):
-        fields[found[1]] = found[2].lower()
-        if found[1] == b"ElementDataFile":
-            break
-    if fields.get(b"CompressedData") != b"true" or b"HeaderSize" in fields:
+    content = path.read_bytes()
+    end = re.search(rb"\n\r?\n|\Z" if nrrd else rb"ElementDataFile.*\n?|\Z", content)
+    start = end.end() if end else 0
+    text = content[:start]
+    if not _COMPRESSED.search(text) or _SKIPS_BYTES.search(text):
         return None
-    stream = data_files(path)[0].read_bytes() if data_files(path) else memoryview(content)[found.end() :]
-    big_endian = b"true" in (fields.get(b"BinaryDataByteOrderMSB"), fields.get(b"ElementByteOrderMSB"))
-    dtype = sitk.GetArrayFromImage(sitk.Image([1, 1], pixel_id)).dtype.newbyteorder(">" if big_endian else "<")
+    detached = data_files(path)
+    stream = detached[0].read_bytes() if detached else memoryview(content)[start:]
+    dtype = sitk.GetArrayFromImage(sitk.Image([1, 1], pixel_id)).dtype
     inflater = isal_zlib.decompressobj(_ZLIB_OR_GZIP)
     inflated = inflater.decompress(stream, count * dtype.itemsize + 1)
     if len(inflated) > count * dtype.itemsize:
         raise ValueError("it holds more voxels than its header says")
     if not inflater.eof or len(inflated) < count * dtype.itemsize:
         raise truncated(path)
-    return np.frombuffer(inflated, dtype)
+    return np.frombuffer(inflated, dtype.newbyteorder(">" if _BIG_ENDIAN.search(text) else "<"))

@@ -1,12 +1,17 @@
 """A case's masks, read, checked and placed on one grid."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from pcaunet.cohort.case import EITHER_ZONE, Case, Source, is_dicom
+from pcaunet.cohort.dicom.study import DicomStudy
+from pcaunet.cohort.header import Header
 from pcaunet.cohort.images import read_header, read_volume
-from pcaunet.cohort.masks import placed, whole_numbers
+from pcaunet.cohort.masks import Placement, whole_numbers
 from pcaunet.errors import CaseError
 from pcaunet.geometry import Array, Grid, Volume
 from pcaunet.scan import PZ, TZ, Labels
@@ -38,24 +43,61 @@ def read_labels(case: Case, grid: Grid | None) -> Labels:
 class _Reader:
     case: Case
     grid: Grid | None
-    values: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """What each mask holds besides 0."""
+    grid_name: str = "T2W"
+    files: dict[Path, tuple[Header, Array]] = field(default_factory=dict)
+    values: dict[str, tuple[int, ...]] = field(default_factory=lambda: defaultdict(tuple))
+    """What each mask's file holds besides 0. DICOM structures have names instead."""
     warnings: list[str] = field(default_factory=list)
 
     def read_all(self) -> dict[str, Volume]:
-        masks = {}
-        for key in sorted(self.case.labels, key=lambda key: (is_dicom(self.case.labels[key].path), _ORDER.get(key, 3))):
-            source = self.case.labels[key]
-            masks[key] = self._read_file(key, source)
-        return masks
+        labels = self.case.labels
+        masks: dict[str, Volume | None] = {}
+        for key in sorted(labels, key=lambda key: (is_dicom(labels[key].path), _ORDER.get(key, len(_ORDER)))):
+            source = labels[key]
+            in_dicom = is_dicom(source.path) and source.path.exists()
+            masks[key] = self._read_structure(key, source.path) if in_dicom else self._read_file(key, source)
+        if self.case.dicom and self.case.dicom.structures and not masks.keys() >= _ORDER.keys():
+            try:
+                masks = {**self._structures(self.case.dicom), **masks}
+            except CaseError as error:
+                if not masks:
+                    raise
+                self.warnings.append(f"only the named label files are used; in the DICOM study, {error.cause}")
+        return {key: mask for key, mask in masks.items() if mask}
 
     def _read_file(self, key: str, source: Source) -> Volume:
-        header = read_header(source)
-        array, self.values[key], repairs = whole_numbers(read_volume(source, header), key, source)
-        self.grid = self.grid or header.grid
-        mask, doubts = placed(array, header, self.grid, self.case.options.labels_by, key, source.path)
+        header, stored = self._stored(source)
+        array, self.values[key], repairs = whole_numbers(stored, key, source)
+        if self.grid is None:
+            self.grid, self.grid_name = header.grid, f"{key} mask"
+        mask, doubts = Placement(self.grid, self.grid_name, self.case.options.labels_by).place(
+            array, header, key, source.path
+        )
         self.warnings += [f"{key} mask: {warning}" for warning in (*header.warnings, *repairs, *doubts)]
         return mask
+
+    def _stored(self, source: Source) -> tuple[Header, Array]:
+        """One file may hold several labels."""
+        if source.path not in self.files:
+            header = read_header(source)
+            self.files[source.path] = header, read_volume(source, header)
+        return self.files[source.path]
+
+    def _read_structure(self, key: str, path: Path) -> Volume | None:
+        kind = key.partition(":")[0]
+        found = self._structures(path, {"gland": "gland", "lesion": "lesion"}.get(kind))
+        mask = found.get(kind) or (_binary(found["zones"]) if kind == "gland" and "zones" in found else None)
+        if mask is None and (kind != "lesion" or self.case.cspca is None):
+            remedy = "Say which structure it is with --structure NAME=CLASS, or leave the cell empty."
+            raise CaseError(f"the file is given for the {kind}, but has no such structure", remedy, path)
+        return mask
+
+    def _structures(self, source: Path | DicomStudy, sole: Any = None) -> dict[str, Volume]:
+        from pcaunet.cohort.dicom.labels import read_structures
+
+        found = read_structures(source, self.case.options, self.grid, sole=sole)
+        self.grid = self.grid or next((mask.grid for mask in found.values()), None)
+        return found
 
     def anatomy(self, gland: Volume | None, zones: Volume | None) -> tuple[Volume | None, Volume | None]:
         for key, mask in (("gland", gland), ("zones", zones)):
@@ -80,7 +122,7 @@ class _Reader:
         return gland, self._checked_zones(zones)
 
     def _checked_zones(self, zones: Volume) -> Volume | None:
-        where = np.flatnonzero(zones.array)
+        where = np.flatnonzero(zones.array != 0)
         values, index_zyx = zones.array.ravel()[where], np.transpose(np.unravel_index(where, zones.array.shape))
         if PZ not in values or TZ not in values:
             self.warnings.append("the zones mask holds only one zone, so the zones count as unknown")
@@ -100,8 +142,7 @@ class _Reader:
     def lesion(self, mask: Volume | None) -> Volume | None:
         cspca, counted = self.case.cspca, self.case.options.lesion_values
         if mask is None:
-            known_negative = cspca is False and self.grid is not None
-            return Volume(np.zeros(self.grid.shape_zyx, np.uint8), self.grid) if known_negative and self.grid else None
+            return Volume(np.zeros(self.grid.shape_zyx, np.uint8), self.grid) if cspca is False and self.grid else None
         if counted is not None and (dropped := set(self.values["lesion"]) - set(counted)):
             mask = mask.with_array(_without(mask.array, dropped))
             if cspca is None and not mask.array.any():

@@ -18,6 +18,7 @@ from pcaunet.cohort.case import (
     patient_hash,
     series_choice,
 )
+from pcaunet.cohort.dicom.study import DicomStudy
 from pcaunet.cohort.roles import build_case, plain, role_of
 from pcaunet.cohort.spreadsheet import Table, read_table
 from pcaunet.errors import CaseError, PcaunetError
@@ -57,12 +58,9 @@ def open_table(path: Path) -> Table | None:
 
 def lists_files(table: Table) -> bool:
     """As a manifest does, unlike a table of clinical data or results, in which a column such as adc holds numbers."""
-    columns = [index for index, name in enumerate(table.columns) if role_of(name) or _key(name) == "dicom"]
-    return any(
-        IMAGE_SUFFIX.search(row[index]) or (row[index] and _path(table, row[index]).exists())
-        for row in table.rows.values()
-        for index in columns
-    )
+    keys = [_key(name) for name in table.columns]
+    cells = (cell for row in table.rows.values() for key, cell in zip(keys, row, strict=False) if key)
+    return "t2w" in keys or "dicom" in keys or any(IMAGE_SUFFIX.search(cell) or cell.endswith(".dcm") for cell in cells)
 
 
 def read_manifest(table: Table, options: ReadOptions) -> list[Case]:
@@ -168,15 +166,26 @@ def _case(row: Row, options: ReadOptions) -> Case:
     options = options.model_copy(update={**choices, "series": options.series | series})
     facts = dict(row.facts)
     if folder := dict(row.files).get("dicom"):
-        from pcaunet.cohort.studies import only_study
-
         try:
-            facts["dicom"] = study = only_study(folder, options)
+            facts["dicom"] = study = _only_study(folder, options)
             facts.setdefault("patient", study.patient)
         except CaseError as error:
             facts.setdefault("problem", str(error))
     files = [(role, Source(path=path)) for role, path in row.files if role != "dicom"]
     return build_case(row.case_id, files, options, **facts)
+
+
+def _only_study(folder: Path, options: ReadOptions) -> DicomStudy:
+    from pcaunet.cohort.dicom.find import find_studies
+
+    if not folder.is_dir():
+        raise CaseError("the DICOM folder does not exist", "Correct the path in the manifest.", folder)
+    studies = [study for _, study in find_studies(folder, options)]
+    usable = [study for study in studies if not study.problem] or studies[:1]
+    if len(usable) != 1:
+        cause = f"the folder holds {len(usable)} DICOM studies where one is needed"
+        raise CaseError(cause, "Give each study a folder and a row of its own.", folder)
+    return usable[0]
 
 
 def is_prostate158(table: Table) -> bool:

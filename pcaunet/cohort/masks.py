@@ -1,5 +1,6 @@
 """One mask: its stored values made whole, and its voxels put on the scan's grid."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -49,32 +50,38 @@ def _our_values(values: list[int], key: str, source: Source) -> dict[int, int]:
     return {value: value for value in values}
 
 
-def placed(array: Array, header: Header, grid: Grid, by: str | None, key: str, path: Path) -> tuple[Volume, list[str]]:
-    """On `grid`, and warnings. `by` settles what to do with a mask of the grid's size under another header."""
-    mask = Volume(array, header.grid)
-    same_size = mask.grid.size_xyz == grid.size_xyz
-    if same_size and by == "index":
-        return Volume(array, grid), []
-    if header.doubt:
-        remedy = "If it was drawn on this T2W, pass --labels-by-index." if same_size else "Correct its header."
-        raise CaseError(f"the {key} mask cannot be placed: {header.doubt}", remedy, path)
-    turned = mask.turned_towards(grid.axes)
-    if _same_voxels(turned.grid, grid):
-        return Volume(np.ascontiguousarray(turned.array), grid), []
-    if same_size and by is None:
-        raise CaseError(
-            f"the {key} mask has the T2W's size but {_difference(mask.grid, grid)}",
-            "If it was drawn on this T2W, pass --labels-by-index. If its header is right, pass --labels-by-position.",
-            path,
-        )
-    lost = _share_outside(mask, grid)
-    if lost > _FATAL_LOSS:
-        cause = f"{lost:.0%} of the {key} mask lies outside the scan"
-        raise CaseError(cause, "Check that it belongs to this case, and that its header is right.", path)
-    resampled = mask.resampled(grid, "nearest")
-    if array.any() and not resampled.array.any():
-        raise CaseError(f"the {key} mask is too thin to cover any voxel of the scan", "Draw it on the T2W.", path)
-    return resampled, [f"{lost:.0%} of it lies outside the scan"] if lost > _NOTABLE_LOSS else []
+@dataclass(frozen=True)
+class Placement:
+    grid: Grid
+    name: str
+    """Of the image whose grid it is."""
+    labels_by: str | None
+
+    def place(self, array: Array, header: Header, key: str, path: Path) -> tuple[Volume, list[str]]:
+        """The mask on the grid, and warnings."""
+        mask, grid = Volume(array, header.grid), self.grid
+        same_size = mask.grid.size_xyz == grid.size_xyz
+        by_index = f"If it was drawn on this {self.name}'s voxels, pass --labels-by-index."
+        if same_size and self.labels_by == "index":
+            return Volume(array, grid), []
+        if header.doubt:
+            remedy = by_index if same_size else "Correct its header."
+            raise CaseError(f"the {key} mask cannot be placed: {header.doubt}", remedy, path)
+        turned = mask.turned_towards(grid.axes)
+        if _same_voxels(turned.grid, grid):
+            return Volume(np.ascontiguousarray(turned.array), grid), []
+        if same_size and self.labels_by is None:
+            cause = f"the {key} mask has the {self.name}'s size but {_difference(mask.grid, grid)}"
+            raise CaseError(cause, f"{by_index} If its header is right, pass --labels-by-position.", path)
+        lost = _share_outside(mask, grid)
+        if lost > _FATAL_LOSS:
+            cause = f"{lost:.0%} of the {key} mask lies outside the {self.name}"
+            raise CaseError(cause, "Check that it belongs to this case, and that its header is right.", path)
+        resampled = mask.resampled(grid, "nearest")
+        if array.any() and not resampled.array.any():
+            cause = f"the {key} mask is too thin to cover any voxel of the {self.name}"
+            raise CaseError(cause, "Draw it on that image.", path)
+        return resampled, [f"{lost:.0%} of it lies outside the {self.name}"] if lost > _NOTABLE_LOSS else []
 
 
 def _same_voxels(first: Grid, second: Grid) -> bool:

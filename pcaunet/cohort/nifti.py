@@ -158,8 +158,7 @@ def write(volume: Volume, path: Path, *, zipped: bool) -> None:
     }
     for name, value in values.items():
         fields[name] = value
-    with path.open("wb") as file:
-        # An empty name and a fixed time keep the bytes the same from run to run, and the case's id out of them.
-        with igzip.IGzipFile("", "wb", 1, file, mtime=0) if zipped else file as stream:
-            stream.write(block)
-            stream.write(voxels.reshape(-1).view(np.uint8).data)
+    # An empty name and a fixed time keep the bytes the same from run to run, and the case's id out of them.
+    with path.open("wb") as file, igzip.IGzipFile("", "wb", 1, file, mtime=0) if zipped else file as stream:
+        stream.write(block)
+        stream.write(voxels.reshape(-1).view(np.uint8).data)

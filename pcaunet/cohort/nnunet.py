@@ -10,7 +10,8 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, ValidationError, field_validator
 
 from pcaunet.cohort.case import EITHER_ZONE, ReadOptions, Source
-from pcaunet.cohort.folders import NUMBERED, stem, walk
+from pcaunet.cohort.folders import stem, walk
+from pcaunet.cohort.names import NUMBERED
 from pcaunet.cohort.roles import Files, role_of
 from pcaunet.cohort.structures import structure_of
 from pcaunet.errors import PcaunetError

@@ -11,24 +11,25 @@ from pcaunet.cohort.spreadsheet import Table
 
 logger = logging.getLogger(__name__)
 
+_TREE = "picai_labels"
 _LESIONS, _ANATOMY = "csPCa_lesion_delineations", "anatomical_delineations"
 _FOLDERS = {
-    "gland": [f"{_ANATOMY}/whole_gland/AI/{name}" for name in ("Bosma22b", "Guerbet23")],
-    "zones": [f"{_ANATOMY}/zonal_pz_tz/AI/{name}" for name in ("HeviAI23", "Yuan23")],
-    "lesion": [f"{_LESIONS}/human_expert/{name}" for name in ("resampled", "Pooch25", "original")],
-    "lesion:ai": [f"{_LESIONS}/AI/Bosma22a"],
+    "gland": [f"{_ANATOMY}/whole_gland/AI/{name}" for name in ("Bosma22b", "Guerbet23")] + ["gland"],
+    "zones": [f"{_ANATOMY}/zonal_pz_tz/AI/{name}" for name in ("HeviAI23", "Yuan23")] + ["zones"],
+    "lesion": [f"{_LESIONS}/human_expert/{name}" for name in ("resampled", "Pooch25", "original")] + ["lesion"],
+    "lesion:ai": [f"{_LESIONS}/AI/Bosma22a", "lesion_ai"],
 }
 """The first folder that has a case serves it."""
 
 
 def is_label_tree(folder: Path, children: list[str]) -> bool:
-    return _LESIONS in children or _ANATOMY in children
+    return _LESIONS in children or _ANATOMY in children or (folder.name == _TREE and "lesion" in children)
 
 
 def trees_beside(folder: Path, files: Files) -> list[Path]:
     """For PI-CAI's scans, picai_labels cloned next to their folder."""
-    tree = folder.parent / "picai_labels"
-    return [tree] if (tree / _LESIONS).is_dir() and any(map(PICAI_ID.fullmatch, files)) else []
+    tree = folder.parent / _TREE
+    return [tree] if tree.is_dir() and any(map(PICAI_ID.fullmatch, files)) else []
 
 
 def add_labels(tree: Path, files: Files, *, scans_given: bool) -> list[Table]:
@@ -44,6 +45,5 @@ def add_labels(tree: Path, files: Files, *, scans_given: bool) -> list[Table]:
     logger.info("Taking the labels from %s.", tree)
     if without_scans:
         logger.warning("%d studies have labels there but no scans here, and are left out.", len(without_scans))
-    marksheet = tree / "clinical_information" / "marksheet.csv"
-    table = open_table(marksheet) if marksheet.is_file() else None
-    return [table] if table else []
+    marksheets = filter(Path.is_file, (tree / "clinical_information" / "marksheet.csv", tree / "marksheet.csv"))
+    return [table for table in map(open_table, marksheets) if table]

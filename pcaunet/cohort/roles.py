@@ -14,6 +14,8 @@ Files = dict[str, list[tuple[str, Source]]]
 """By case id: each file with its role."""
 
 PICAI_ID = re.compile(r"(\d{5})_\d{7}")
+VAGUE = "segs?|segmentations?|masks?|labels?"
+"""Words for a mask that do not say of what. Alone, they stand for the gland."""
 _BIDS_ID = re.compile(r"(sub-[^_]+)_.*")
 _LONGEST_ID_BYTES = 200
 _NAMES = {
@@ -21,7 +23,7 @@ _NAMES = {
     "adc": "adc adcmap",
     "hbv": "hbv highb highbvalue calcbval",
     "dwi": "dwi",
-    "gland": "gland glands prostate wholegland wg seg segmentation segmentations mask masks label labels",
+    "gland": "gland glands prostate wholegland prostategland wg",
     "zones": "zones zone zonal",
     "lesion": "lesion lesions tumor tumour cancer adctumorreader1",
     "lesion:ai": "lesionai",
@@ -46,9 +48,14 @@ def role_of(name: str) -> str | None:
     name = plain(name)
     if found := re.fullmatch(r"(?:dwib?|b)(0|\d+0)", name):
         return f"dwi:{int(found[1])}"
-    return _ROLES.get(name) or _ROLES.get(
-        re.sub(r"(mask|seg|segmentation|label|image)?s?(path|file|filename)?$", "", name)
-    )
+    name = re.sub(r"(?<=.)(path|file|filename)s?$", "", name)
+    if name in _ROLES:
+        return _ROLES[name]
+    if found := re.fullmatch(r"(t2w?|adc|hbv|dwi)(image|img|scan)", name):
+        return _ROLES[found[1]]
+    # A mask may also say what it was drawn on, and that it is a mask: t2_lesion_mask.
+    found = re.fullmatch(rf"(?:t2w?|adc|hbv|dwi)??(gland|prostate|zones?|zonal|lesions?|tumou?r|)({VAGUE})?", name)
+    return _ROLES[found[1] or "gland"] if found and (found[1] or found[2]) else None
 
 
 def build_case(case_id: str, files: Iterable[tuple[str, Source]], options: ReadOptions, **facts: Any) -> Case:
@@ -67,11 +74,15 @@ def build_case(case_id: str, files: Iterable[tuple[str, Source]], options: ReadO
     dwi = [sources.pop(role) for role in list(sources) if role.startswith("dwi")]
     if len(dwi) == 1 and _is_one_volume(dwi[0]):
         sources.setdefault("hbv", dwi.pop())
-    if not facts.get("patient"):
-        named = PICAI_ID.fullmatch(case_id) or _BIDS_ID.fullmatch(case_id)
-        facts["patient"] = patient_hash(named[1] if named else case_id)
+    facts.setdefault("patient", patient_hash(patient_in_id(case_id) or case_id))
     images = {channel: sources.pop(channel) for channel in CHANNELS if channel in sources}
     return Case(case_id=case_id, images=images, dwi=tuple(dwi), labels=sources, options=options, **facts)
+
+
+def patient_in_id(case_id: str) -> str | None:
+    """PI-CAI's and BIDS' ids start with the patient's."""
+    named = PICAI_ID.fullmatch(case_id) or _BIDS_ID.fullmatch(case_id)
+    return named[1] if named else None
 
 
 def _is_one_volume(source: Source) -> bool:

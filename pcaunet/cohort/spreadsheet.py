@@ -15,6 +15,8 @@ from pcaunet.errors import PcaunetError
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm")
 LARGEST_TABLE_BYTES = 2**26
 _SEPARATORS = ",;\t|"
+_END = "\uffff"
+"""A last line that ends up inside a cell if a quote is left open."""
 
 Rows = list[list[str]]
 
@@ -43,11 +45,13 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool]) -> Table | No
 
 
 def _table(path: Path, rows: Rows, start: int) -> Table:
+    if any(cell.endswith(_END) and cell != _END for cell in rows[-1]):
+        raise PcaunetError(f"row {len(rows)} of {path} opens a quote that is never closed. Close it, or remove it.")
     columns = rows[start]
     body = {
         number: row + [""] * (len(columns) - len(row))
         for number, row in enumerate(rows[start + 1 :], start + 2)
-        if any(row) and row != columns
+        if any(row) and row not in (columns, [_END])
     }
     return Table(path, columns, body)
 
@@ -60,7 +64,7 @@ def _splits(path: Path) -> Iterator[Rows]:
         raise PcaunetError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as .xlsx.") from None
     for separator in _SEPARATORS:
         try:
-            rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+            rows = csv.reader(io.StringIO(f"{text}\n{_END}"), delimiter=separator, skipinitialspace=True)
             yield [[re.sub(r'^="(.*)"$', r"\1", cell.strip()) for cell in row] for row in rows]
         except csv.Error as error:
             raise PcaunetError(f"{path} is not a CSV table: {error}. Save it again as 'CSV UTF-8'.") from None

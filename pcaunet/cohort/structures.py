@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 
 from pcaunet.cohort.case import Structure
 from pcaunet.cohort.roles import plain
@@ -18,4 +19,7 @@ _PATTERNS: dict[Structure, str] = {
 def structure_of(name: str, given: Mapping[str, Structure]) -> Structure | None:
     """The user's word comes first."""
     known = (kind for kind, pattern in _PATTERNS.items() if re.fullmatch(pattern, plain(name)))
-    return {plain(key): kind for key, kind in given.items()}.get(plain(name)) or next(known, None)
+    chosen = (
+        kind for key, kind in given.items() if plain(key) == plain(name) or fnmatchcase(name.lower(), key.lower())
+    )
+    return next(chosen, None) or next(known, None)
