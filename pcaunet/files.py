@@ -49,10 +49,10 @@ def content_hash(content: Any) -> str:
 
 
 @contextmanager
-def exclusive(folder: Path, name: str = "pcaunet") -> Iterator[None]:
+def exclusive(folder: Path, name: str = "pcaunet", wait: bool = False) -> Iterator[None]:
     """Keeps a second process out. The system drops the lock when its holder dies, so none goes stale."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / f".{name}.lock", timeout=0)
+    lock = FileLock(folder / f".{name}.lock", timeout=-1 if wait else 0)
     try:
         lock.acquire()
     except Timeout:

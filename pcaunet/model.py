@@ -63,7 +63,11 @@ class Card(Document):
 class MemberRecord(Document):
     format_version: Literal[1] = 1
     fold: str
+    training_key: str
+    """A hash of the plan, the cases and the starting weights."""
     steps: dict[str, int]
+    seconds: float
+    """Its --time, or else what its steps took."""
     population: dict[Channel, tuple[float, float]]
     """Each channel's mean and standard deviation over this fold's training cases."""
     seen_scans: tuple[str, ...]

@@ -50,14 +50,14 @@ def size_locator(cohort: CohortSummary, decisions: Decisions) -> None:
     budget, glands = decisions.values["budget"], cohort.labelled["gland"]
     on_cpu = budget == "cpu"
     decisions.decide("locator.spacing_mm", (2.0, 2.0, 3.0), "Coarse enough to search the whole field of view at once.")
-    decisions.decide("locator.patch_size", (64, 64, 24), "Holds a large gland with the bones and organs around it.")
+    decisions.decide("locator.patch_size", (48, 48, 24), "Holds a large gland with the bones and organs around it.")
     decisions.decide("locator.keep_patch_inside", True, "The patch is nearly as large as the scan.")
     capacity = Capacity(
         widths=(16, 24, 48, 64) if on_cpu else (32, 64, 128, 256),
         finest_mm=2.5 if on_cpu else 0,
         smallest_map=3,
         decoder_convolutions=1 if on_cpu else 2,
-        batch_voxels=(2 if on_cpu else 8) * 64 * 64 * 24,
+        batch_voxels=(2 if on_cpu else 8) * 48 * 48 * 24,
         steps=int(np.clip(glands * 150, 2_500, 10_000 if on_cpu else 25_000)),
     )
     _size_stage("locator.", capacity, 2, f"a {budget} budget and {glands} glands", decisions)

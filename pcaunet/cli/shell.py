@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -27,7 +28,7 @@ def command(function: Callable[..., int | None]) -> typer.Typer:
     @functools.wraps(function)
     def run(**arguments: Any) -> None:
         log = logging.getLogger("pcaunet")
-        log.handlers = [_AboveProgressBars(logging.INFO)]
+        log.handlers = [_AboveProgressBars(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)]
         log.setLevel(logging.INFO)
         # Schedulers stop a job with SIGTERM: unwind as for Ctrl-C, so that checkpoints and tables are written.
         signal.signal(signal.SIGTERM, signal.default_int_handler)

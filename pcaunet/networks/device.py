@@ -1,6 +1,7 @@
 """Where networks run."""
 
 import ctypes
+import os
 import platform
 from contextlib import AbstractContextManager, nullcontext
 
@@ -15,6 +16,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda":  # Under torchrun, each process has its own.
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     try:
         device = torch.device(name)
     except RuntimeError:

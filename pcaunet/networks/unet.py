@@ -80,6 +80,12 @@ class UNet(nn.Module):
             rows.pop()
         return enlarge(self.head(rows[0][-1]).float(), images.shape[2:]).contiguous()
 
+    @property
+    def input_kernels(self) -> list[str]:
+        """The names of the weights that meet the input channels."""
+        first = ("residual.0.0.0", "shortcut.0") if self.plan.architecture == "seresnet" else ("0.0",)
+        return [f"encoder.0.{name}.weight" for name in first]
+
     def weights(self) -> dict[str, Array]:
         return {name: tensor.detach().cpu().numpy().copy() for name, tensor in self.state_dict().items()}
 

@@ -1,0 +1,1 @@
+"""Training the locator and the main network from a plan."""

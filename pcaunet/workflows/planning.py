@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,9 @@ def plan_cohort(
             "name them in a manifest's columns, or save them as <case>_gland.nii.gz beside the scans."
         )
     place = Run(Path(run))
-    with exclusive(place.folder):
+    with exclusive(place.folder), ExitStack() as folds_held:
+        for lock in place.training.glob(".fold_*.lock"):  # A running trainer reads the cache.
+            folds_held.enter_context(exclusive(place.training, lock.stem.removeprefix(".")))
         survey = _survey(cases, decisions, place.cache / "fingerprints")
         _report_problems(survey, skip_bad_cases)
         cases = [case for case in cases if case.case_id not in survey.problems]

@@ -1,0 +1,105 @@
+"""What a fold's two networks train on. Everything here comes from the fold's training cases alone."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pcaunet.errors import CaseError, PcaunetError
+from pcaunet.geometry import Volume
+from pcaunet.inference.engine import Engine
+from pcaunet.plan import Plan
+from pcaunet.preprocessing.cache import CachedCase
+from pcaunet.preprocessing.inputs import context_images, crop_box, crop_scaling
+from pcaunet.preprocessing.location import Location, choose_location
+from pcaunet.preprocessing.prior import Prior
+from pcaunet.preprocessing.stacks import FULL, Stack
+from pcaunet.scan import PZ, TZ, Channel, Labels
+from pcaunet.training.patches import TrainingCase
+
+log = logging.getLogger(__name__)
+_MISSED_DICE = 0.5
+_PRIOR_REACH_MM = 20.0
+
+
+@dataclass(frozen=True)
+class MainInputs:
+    cases: list[TrainingCase]
+    population: dict[Channel, tuple[float, float]]
+    prior: Prior | None
+
+
+def locator_cases(cached: Mapping[str, CachedCase]) -> list[TrainingCase]:
+    stages = [case.locator for case in cached.values() if case.locator and case.locator.centres]
+    if not stages:
+        raise PcaunetError("a fold has no training case with a gland mask. Label more glands, or use --fold all.")
+    return [TrainingCase(stage=stage, crop=[(0, length) for length in stage.images.grid.shape_zyx]) for stage in stages]
+
+
+def main_inputs(cached: Mapping[str, CachedCase], plan: Plan, locator: Engine | None, folder: Path) -> MainInputs:
+    """Crops, guides and priors follow the located gland, as they will in prediction."""
+    cached = {name: case for name, case in cached.items() if set(case.main.targets.names) & set(plan.classes)}
+    if "lesion" in plan.classes and not any("lesion" in case.main.centres for case in cached.values()):
+        raise PcaunetError("a fold has no training case with a lesion. Add positive cases, or use --fold all.")
+    locations: dict[str, Location | None] = {}
+    for case_id, case in cached.items():
+        try:
+            locations[case_id] = _locate(case, locator) if locator else None
+        except CaseError as error:
+            log.warning("left out of this fold's training: %s", error.describe(case_id))
+    population = _population(list(cached.values()), plan.channels)
+    prior = None
+    if plan.prior:
+        labels = (_labels(cached[case_id], location) for case_id, location in locations.items() if location)
+        prior = Prior.build(labels, plan.prior.mu)
+
+    cases = []
+    for number, (case_id, location) in enumerate(locations.items()):
+        stage, context = cached[case_id].main, None
+        crop = crop_box(stage.images.grid, location.box if location else None, plan)
+        images = stage.images.array[(slice(None), *(slice(*axis) for axis in crop))]
+        if location and (plan.guide or prior):
+            grid = location.gland.grid.widened(_PRIOR_REACH_MM * bool(prior))
+            context = Stack.write(
+                folder / f"{number}.npy", context_images(location, plan, prior, grid), grid, np.float16
+            )
+        cases.append(
+            TrainingCase(stage=stage, crop=crop, scaling=crop_scaling(images, plan, population), context=context)
+        )
+    return MainInputs(cases, population, prior)
+
+
+def _locate(case: CachedCase, locator: Engine) -> Location:
+    """Where the locator misses a labelled gland the label stands in, or the case would teach nothing."""
+    stage = case.locator or case.main
+    located = Volume(locator.probabilities(stage.images.array.astype(np.float32))[0], stage.images.grid)
+    if not stage.centres:
+        return choose_location(located)
+    drawn = located.with_array(stage.targets.volume("gland").array / np.float32(FULL))
+    if located.array.max() >= 0.5:
+        location = choose_location(located)
+        found = location.gland.resampled(drawn.grid).array
+        if 2 * (found * drawn.array).sum() / (found.sum() + drawn.array.sum()) >= _MISSED_DICE:
+            return location
+    return choose_location(drawn)
+
+
+def _labels(case: CachedCase, location: Location) -> Labels:
+    targets = case.main.targets
+    masks = {name: (targets.volume(name).array > FULL // 2).astype(np.uint8) for name in targets.names}
+    zones = Volume(masks["pz"] * PZ + masks["tz"] * TZ, targets.grid) if "pz" in masks else None
+    return Labels(
+        gland=Volume(masks["gland"], targets.grid) if "gland" in masks else location.gland,
+        zones=zones,
+        lesion=Volume(masks["lesion"], targets.grid) if "lesion" in masks else None,
+    )
+
+
+def _population(cases: Sequence[CachedCase], channels: Sequence[Channel]) -> dict[Channel, tuple[float, float]]:
+    population = {}
+    for channel in channels:
+        mean, mean_square = np.mean([case.moments[channel] for case in cases if channel in case.moments], 0).tolist()
+        population[channel] = mean, max(mean_square - mean**2, 1e-12) ** 0.5
+    return population

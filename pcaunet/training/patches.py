@@ -1,0 +1,113 @@
+"""Drawing training batches. A batch depends on the seed and the step alone, so a resumed run sees the same ones."""
+
+import random as global_random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from pcaunet.geometry import Array, Box
+from pcaunet.plan import ClassName, StagePlan
+from pcaunet.preprocessing.cache import CachedStage
+from pcaunet.preprocessing.intensities import Scaling
+from pcaunet.preprocessing.stacks import FULL, Stack
+from pcaunet.training.augmentation import Warp, vary_intensities
+
+BACKGROUND = "background"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingCase:
+    stage: CachedStage
+    crop: Box
+    """The part of the images that prediction would see."""
+    scaling: Scaling | None = None
+    context: Stack | None = None
+    """The guide and the prior."""
+
+
+class Batch(NamedTuple):
+    inputs: Tensor
+    targets: Tensor
+    known: Tensor
+
+
+class Patches(torch.utils.data.Dataset[Batch]):
+    def __init__(
+        self,
+        cases: Sequence[TrainingCase],
+        stage: StagePlan,
+        classes: Sequence[ClassName],
+        seed: Sequence[int],
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> None:
+        self.cases, self.stage, self.classes, self.seed = cases, stage, classes, seed
+        having = {name: [case for case in cases if name in case.stage.centres] for name in ("gland", "lesion")}
+        self.cases_by_class = {BACKGROUND: list(cases)} | {name: found for name, found in having.items() if found}
+        share = -(-stage.training.batch_size // ranks)
+        self._slots, self._batch_size = range(rank * share, (rank + 1) * share), share * ranks
+
+    def __getitem__(self, step: int) -> Batch:
+        patches = []
+        for slot in self._slots:
+            number = step * self._batch_size + slot
+            random = np.random.default_rng([*self.seed, number])
+            # batchgenerators draws from both global generators.
+            library_seed = int(random.integers(2**32))
+            np.random.seed(library_seed)  # noqa: NPY002
+            global_random.seed(library_seed)
+            patches.append(self._patch(*self.draw_centre(number, random), random))
+        return Batch(*(torch.stack(parts) for parts in zip(*patches, strict=True)))
+
+    def draw_centre(self, number: int, random: Generator) -> tuple[TrainingCase, Array]:
+        """The class, then a case that has it, then a voxel. Drawing the case first would starve rare lesions."""
+        if self.stage.sampling == "centre":
+            case = self.cases[random.integers(len(self.cases))]
+            return case, np.sum(case.crop, 1) // 2
+        # Classes take turns, which steadies each batch's statistics.
+        name = list(self.cases_by_class)[number % len(self.cases_by_class)]
+        case = self.cases_by_class[name][random.integers(len(self.cases_by_class[name]))]
+        if name != BACKGROUND:
+            return case, random.choice(np.load(case.stage.centres[name]))
+        candidates = random.integers(*np.transpose(case.crop), (32, 3))
+        labelled = case.stage.targets.array[(slice(None), *candidates.T)].max(0, initial=0)
+        return case, candidates[np.argmin(labelled > FULL // 2)]
+
+    def _patch(self, case: TrainingCase, centre_zyx: Array, random: Generator) -> Batch:
+        grid, plan = case.stage.images.grid, self.stage.training.augmentation
+        if self.stage.keep_patch_inside:
+            half, shape = np.array(self.stage.patch_size[::-1]) * 0.4, np.array(grid.shape_zyx)
+            centre_zyx = np.clip(centre_zyx, np.minimum(half, shape - half), np.maximum(half, shape - half))
+        centre_mm = grid.position_mm(centre_zyx)
+        warp = Warp.draw(self.stage, random)
+        inside = warp.inside(grid, centre_mm)
+
+        images = warp.read(case.stage.images.array, grid, centre_mm, case.scaling).numpy()
+        inputs = [
+            torch.from_numpy(vary_intensities(image[None], plan, name == "adc", random)) * inside
+            for name, image in zip(case.stage.images.names, images, strict=True)
+        ]
+        if case.context:
+            mistaken = warp.mistaken(plan.guide_error_mm, random)
+            inputs.append(mistaken.read(case.context.array, case.context.grid, centre_mm))
+
+        labels = dict(
+            zip(case.stage.targets.names, warp.read(case.stage.targets.array, grid, centre_mm) / FULL, strict=True)
+        )
+        known = dict.fromkeys(labels, inside)
+        if "pz" in labels:
+            # Zones are learnt as a choice between the two, wherever either was drawn.
+            either = labels["pz"] + labels["tz"]
+            for zone in ("pz", "tz"):
+                labels[zone], known[zone] = labels[zone] / either.clamp(min=1e-3), either * inside
+        nothing = torch.zeros_like(inside)
+        return Batch(
+            torch.cat(inputs).float(),
+            torch.stack([labels.get(name, nothing) for name in self.classes]),
+            torch.stack([known.get(name, nothing) for name in self.classes]),
+        )

@@ -1,0 +1,191 @@
+"""pcaunet_train."""
+
+import logging
+import time as clock
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from pcaunet import __version__
+from pcaunet.cohort.case import Case, CaseList
+from pcaunet.errors import PcaunetError
+from pcaunet.evaluation.scoring import Evaluation
+from pcaunet.files import exclusive
+from pcaunet.model import Card, Model
+from pcaunet.preprocessing.cache import CachedCase, fill_cache
+from pcaunet.preprocessing.prior import Prior
+from pcaunet.reporting.prior_picture import save_prior_picture
+from pcaunet.reporting.progress import save_progress_plot
+from pcaunet.run import ALL, Fold, Run
+from pcaunet.training.fold import FoldJob, train_fold
+from pcaunet.training.ranks import join_ranks
+from pcaunet.training.schedule import parse_duration
+from pcaunet.training.start import Start
+from pcaunet.training.validation import validate_fold, validate_run
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: Model
+    validation: Evaluation | None
+    """Out of fold, over the folds that are trained so far. None with `--fold all` alone."""
+
+
+def train_model(
+    run: Path | str,
+    *,
+    folds: Sequence[int | str] | str | None = None,
+    time: str | float | None = None,
+    epochs: int | None = None,
+    device: str = "auto",
+    init: Path | str | None = None,
+    locator: Path | str | None = None,
+    restart: bool = False,
+    started: float | None = None,
+) -> Trained:
+    """Trains from RUN/plan.json into RUN/model, and continues where an earlier call stopped.
+
+    `time` is for all the folds together, as "10m" or in seconds. It counts from `started`, a time.monotonic().
+    """
+    since = started or clock.monotonic()
+    if time is not None and epochs is not None:
+        raise PcaunetError("--time and --epochs exclude each other. Pass one of them.")
+    if epochs is not None and epochs < 1:
+        raise PcaunetError(f"--epochs is {epochs}. Pass 1 or more.")
+    seconds = None if time is None else parse_duration(time)
+    place = Run.open(run)
+    cases = {case.case_id: case for case in CaseList.load(place.cases_path).cases}
+    splits = _checked_splits(place, cases)
+    chosen = _chosen_folds(folds, splits)
+    plan = place.plan()
+    start = Start(*(Model.load(model) if model else None for model in (init, locator)))
+    start.check(plan)
+    simulated = any(case.simulated for case in cases.values())
+
+    with join_ranks(device) as ranks, ExitStack() as held:
+
+        def prepare() -> Mapping[str, CachedCase]:
+            for name in chosen:
+                held.enter_context(exclusive(place.training, f"fold_{name}"))
+            held.enter_context(_logging_to(place.training / "training.log"))
+            with exclusive(place.folder, wait=True):
+                return fill_cache(list(cases.values()), plan, place.cases_cache)
+
+        cached = ranks.from_first(prepare)
+        jobs = {
+            name: FoldJob(
+                name=name,
+                run=place,
+                plan=plan,
+                cases={case_id: cached[case_id] for case_id in fold.train},
+                validation=fold.validation,
+                simulated=simulated,
+                start=start,
+                seconds=seconds and seconds / len(chosen),
+                epochs=epochs,
+            )
+            for name, fold in splits.items()
+        }
+        ranks.from_first(lambda: _prepare_model_folder(jobs, chosen, restart))
+        if start.init:
+            log.info("Starting the %s network from %s.", " and the ".join(start.initialised(plan)), init)
+        for job in map(jobs.__getitem__, chosen):
+            if ranks.from_first(job.is_finished):
+                log.info("Fold %s has had this much training already.", job.name)
+                continue
+            log.info("Fold %s: training on %d cases, on %s.", job.name, len(job.cases), ranks.device)
+            train_fold(job, ranks, since, _plot_progress)
+            if ranks.is_first:
+                _plot_prior(job)
+                if job.validation:
+                    validate_fold(job, Model.load(place.model), cases, device)
+            since = clock.monotonic()
+
+        def conclude() -> Evaluation | None:
+            with exclusive(place.folder, wait=True):
+                return validate_run(list(jobs.values()), cases, device)
+
+        validation = ranks.from_first(conclude)
+        model = Model.load(place.model)
+        if validation:
+            log.info("Out-of-fold validation, in %s:\n%s", place.validation, validation)
+        log.info("The model%s is in %s.", ", trained on SIMULATED scans," * model.simulated, place.model)
+    return Trained(model, validation)
+
+
+def _checked_splits(run: Run, cases: Mapping[str, Case]) -> dict[str, Fold]:
+    """splits.json may have been edited."""
+    splits = {str(number): fold for number, fold in enumerate(run.splits().folds)}
+    for name, fold in splits.items():
+        if unknown := [case_id for case_id in (*fold.train, *fold.validation) if case_id not in cases]:
+            raise PcaunetError(f"{run.splits_path} names {unknown[0]}, which is no case of this run. Take it out.")
+        training_patients = {cases[case_id].patient for case_id in fold.train}
+        if leaked := [case_id for case_id in fold.validation if cases[case_id].patient in training_patients]:
+            raise PcaunetError(
+                f"in {run.splits_path}, fold {name} both trains and validates on the patient of {leaked[0]}. "
+                "Keep each patient on one side."
+            )
+    return splits | {ALL: Fold(train=tuple(sorted(cases)), validation=())}
+
+
+def _chosen_folds(folds: Sequence[int | str] | str | None, splits: Mapping[str, Fold]) -> list[str]:
+    names = [str(fold).lower() for fold in ([folds] if isinstance(folds, str | int) else folds or ())]
+    if unknown := [name for name in names if name not in splits]:
+        raise PcaunetError(f"there is no fold {unknown[0]}. Choose from {', '.join(splits)}.")
+    return list(dict.fromkeys(names)) or [name for name in splits if name != ALL]
+
+
+def _prepare_model_folder(jobs: Mapping[str, FoldJob], chosen: Sequence[str], restart: bool) -> None:
+    first = jobs[chosen[0]]
+    run = first.run
+    strays = {path.parent for path in run.model.glob("fold_*/member.json")} - {
+        job.member_folder for job in jobs.values()
+    }
+    # A fold that is not being trained may have had its own start and budget, but must follow the same plan.
+    stale = [job for job in jobs.values() if (job.conflicts() if job.name in chosen else job.follows_another_plan())]
+    if (stale or strays) and not restart:
+        raise PcaunetError(
+            f"{run.folder} holds training from another plan, cohort or --init, or has lost its checkpoints. "
+            f"Pass --restart to move that to {run.folder / 'replaced'} and start anew, or use another folder."
+        )
+    if stale or strays:
+        kept = run.next_free("training-{}")
+        kept.mkdir(parents=True)
+        for folder in (run.model, run.validation, *(job.folder for job in jobs.values())):
+            if folder.exists():
+                folder.rename(kept / folder.name)
+        log.warning("The earlier training is now in %s.", kept)
+    fingerprint = run.fingerprint()
+    values = first.plan.lesion_values or sorted({value for case in fingerprint.cases for value in case.lesion_values})
+    first.plan.save(run.model / "plan.json")
+    Card(package_version=__version__, cohort=fingerprint.summary, lesion_values=tuple(values)).save(
+        run.model / "card.json"
+    )
+
+
+def _plot_progress(job: FoldJob) -> None:
+    stages = {name: progress.epochs for name, progress in job.progress().items()}
+    save_progress_plot(stages, f"Fold {job.name}" + " (simulated data)" * job.simulated, job.folder / "progress.png")
+
+
+def _plot_prior(job: FoldJob) -> None:
+    if job.plan.prior and (member := job.member()):
+        save_prior_picture(Prior.from_arrays(member.weights("prior")), member.folder / "prior.png", job.simulated)
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    logger, handler = logging.getLogger("pcaunet"), logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)
+        handler.close()
