@@ -179,7 +179,12 @@ class Volume:
 
     def bounding_box(self) -> Box | None:
         """Around the voxels that are not zero. acvl-utils alone would give an empty mask the whole volume."""
-        return get_bbox_from_mask(self.array) if self.array.any() else None
+        rows = self.array.any(axis=2, keepdims=True)
+        if not rows.any():
+            return None
+        # On projections: scanning a whole volume plane by plane along x is several times slower.
+        z, y, _ = get_bbox_from_mask(rows)
+        return [z, y, get_bbox_from_mask(self.array[slice(*z), slice(*y)].any(axis=(0, 1), keepdims=True))[2]]
 
     def box_grid(self) -> Grid | None:
         box = self.bounding_box()
