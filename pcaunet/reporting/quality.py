@@ -1,0 +1,121 @@
+"""Quality control: is this scan like those that the model was trained on, and is the gland believable?"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from pydantic import Field
+
+from pcaunet.documents import Document
+from pcaunet.fingerprint import Spread, measures
+from pcaunet.geometry import Volume
+from pcaunet.model import Model
+from pcaunet.prediction import Prediction
+from pcaunet.preprocessing.measuring import measure_scan
+from pcaunet.preprocessing.registration import LARGE_SHIFT_MM, align_diffusion
+from pcaunet.reporting.vocabulary import describe, rounded
+from pcaunet.scan import CHANNELS
+
+TOLERANCES = {
+    **{f"{channel}_{name}_mm": 1.25 for channel in CHANNELS for name in ("in_plane", "slice")},
+    "high_b": 1.1,
+    "adc_median": 1.1,
+    "gland_ml": 1.6,
+}
+"""How far, as a ratio, a scan may lie beyond the training cohort. T2W and high-b values have no scale to compare."""
+
+_LIMITS = {
+    "diffusion_shift_mm": (0.0, 3.0, "the diffusion images lay {:.1f} mm from the T2W at the gland"),
+    "gland_ml": (10.0, 300.0, "the gland's volume of {:.1f} mL is implausible"),
+    "gland_at_edge": (0.0, 0.3, "the gland is cut off: it meets the scan's edge with {:.0%} of its largest section"),
+    "gland_fill": (0.3, 0.75, "the gland's shape is implausible: it fills {:.0%} of the box around it"),
+    "gland_elongation": (1.0, 2.2, "the gland's shape is implausible: it is {:.1f} times as long as it is wide"),
+    "gland_certainty": (0.75, 1.0, "the model is unsure of the gland: it expects a Dice of only {:.2f}"),
+    "member_agreement": (0.8, 1.0, "the folds disagree: one's gland has a Dice of only {:.2f} with the ensemble's"),
+}
+"""Limits that hold whatever the training cohort. An ellipsoid fills 52% of its box."""
+
+
+class Quality(Document):
+    warnings: tuple[str, ...] = ()
+    measures: dict[str, float] = Field(default_factory=dict)
+    flagged: tuple[str, ...] = ()
+    """The measures that are out of bounds."""
+    training: dict[str, Spread] = Field(default_factory=dict)
+    """The training cohort's spread of each measure that was compared with it."""
+
+
+def check_quality(prediction: Prediction, models: Sequence[Model]) -> Quality:
+    gland = prediction.gland
+    found = {
+        name: value for name, value in measures(measure_scan(prediction.scan, gland)).items() if name in TOLERANCES
+    }
+    found |= dict(_prediction_measures(prediction))
+    training: dict[str, Spread] = {}
+    problems: dict[str, str] = {}
+    for model in models:
+        for name, spread in model.card.cohort.spreads.items():
+            if name not in found or name not in TOLERANCES or name in problems:
+                continue
+            training.setdefault(name, spread)
+            low, high = accepted_range(name, spread)
+            if not low <= found[name] <= high:
+                training[name], problems[name] = spread, _unlike_training(name, found[name], spread)
+    for name, (low, high, message) in _LIMITS.items():
+        if name in found and not low <= round(found[name], 6) <= high:
+            problems[name] = message.format(found[name])
+    flagged = tuple(problems)
+    if "diffusion_shift_mm" in problems:
+        if prediction.scan.diffusion_shift_mm is None:
+            problems["diffusion_shift_mm"] += ", and the plan leaves them there"
+        elif found["diffusion_shift_mm"] > LARGE_SHIFT_MM:
+            del problems["diffusion_shift_mm"]  # Registration has said so.
+        else:
+            problems["diffusion_shift_mm"] += ", and were moved"
+    return Quality(warnings=tuple(problems.values()), measures=found, flagged=flagged, training=training)
+
+
+def accepted_range(name: str, spread: Spread) -> tuple[float, float]:
+    """The training range and a tolerance. A few freak training scans stretch it by one more tolerance at most."""
+    ratio = TOLERANCES[name]
+    return max(spread.low, spread.p05 / ratio) / ratio, min(spread.high, spread.p95 * ratio) * ratio
+
+
+def _unlike_training(name: str, value: float, spread: Spread) -> str:
+    title, unit = describe(name)
+    usual = " to ".join(dict.fromkeys(map(rounded, (spread.p05, spread.p95))))
+    return f"unlike the training scans: {title} is {rounded(value)} {unit}, against their usual {usual}"
+
+
+def _prediction_measures(prediction: Prediction) -> Iterator[tuple[str, float]]:
+    scan, gland = prediction.scan, prediction.gland
+    box = gland.bounding_box() if gland else None
+    shift_mm = scan.diffusion_shift_mm
+    if shift_mm is None and len(scan.images) > 1:
+        around = gland.grid.cropped(box) if gland and box else scan.middle_box
+        shift_mm = align_diffusion(scan, around).diffusion_shift_mm
+    if shift_mm is not None:
+        yield "diffusion_shift_mm", float(np.linalg.norm(shift_mm))
+    if prediction.member_agreement is not None:
+        yield "member_agreement", prediction.member_agreement
+    if gland:
+        yield "gland_ml", gland.volume_ml
+    if gland and box:
+        inside = gland.cropped(box)
+        mask = inside.array > 0
+        yield "gland_fill", float(mask.mean())
+        yield "gland_elongation", max(inside.grid.extent_mm) / min(inside.grid.extent_mm)
+        yield "gland_at_edge", _share_at_edge(inside.with_array(mask), scan.t2w)
+        if probability := prediction.probabilities.get("gland"):
+            # The Dice that the mask would reach on average, if the probabilities were true.
+            hits = float(probability.cropped(box).array[mask].sum())
+            yield "gland_certainty", 2 * hits / (float(probability.array.sum()) + int(mask.sum()))
+
+
+def _share_at_edge(gland: Volume, t2w: Volume) -> float:
+    """The gland's largest section on a face of the scan, as a share of its largest section parallel to that face."""
+    shares = [0.0]
+    for axis, (start, stop) in enumerate(t2w.grid.box_over(gland.grid)):
+        sections = gland.array.sum(tuple({0, 1, 2} - {axis}))
+        at_faces = (sections[0] * (start == 0), sections[-1] * (stop == t2w.array.shape[axis]))
+        shares.append(float(max(at_faces) / sections.max()))
+    return max(shares)
