@@ -2,61 +2,35 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from os import PathLike
-from pathlib import Path
 
 import numpy as np
 
 from pcaunet.cohort.case import Case
-from pcaunet.errors import CaseError, PcaunetError
+from pcaunet.errors import CaseError
 from pcaunet.geometry import Grid, Volume
 from pcaunet.inference.ensemble import Ensemble
 from pcaunet.inference.hooks import Hook, MemberRun
 from pcaunet.inference.lesions import detect
+from pcaunet.inference.model_set import ModelLike, ModelSet
 from pcaunet.inference.voting import gland_mask, lowest_agreement, member_vote, pool, zone_mask
-from pcaunet.model import Model
 from pcaunet.networks.device import choose_device
-from pcaunet.plan import CLASSES, DiffusionPlan
 from pcaunet.prediction import Prediction
-from pcaunet.preprocessing.loading import load_scan
 from pcaunet.preprocessing.location import Location, choose_location
 from pcaunet.preprocessing.registration import align_diffusion
-from pcaunet.scan import CHANNELS, Scan
-
-ModelLike = Model | str | PathLike[str]
+from pcaunet.scan import Scan
 
 
-class Predictor:
+class Predictor(ModelSet):
     """Loads one or more models once. Every member of every model has one vote on each class that it knows."""
 
     def __init__(
         self, model: ModelLike | Sequence[ModelLike], hooks: Sequence[Hook] = (), device: str = "auto"
     ) -> None:
-        given = [model] if isinstance(model, Model | str | PathLike) else model
-        self.models = [one if isinstance(one, Model) else Model.load(Path(one)) for one in given]
-        if not self.models:
-            raise PcaunetError("no model was given. Pass the model folder of a finished pcaunet_train with -m.")
+        super().__init__(model)
         self.hooks = tuple(hooks)
         self.device = choose_device(device)
         self.ensembles = [Ensemble(one, self.device) for one in self.models]
-        plans = [one.plan for one in self.models]
-        self.channels = tuple(name for name in CHANNELS if any(name in plan.channels for plan in plans))
-        known = {name for plan in plans for name in (*plan.classes, *["gland"] * (plan.locator is not None))}
-        self.classes = tuple(name for name in CLASSES if name in known)
-        ways = {plan.diffusion for plan in plans if len(plan.channels) > 1}
-        if len(ways) > 1:
-            raise PcaunetError("these models make ADC and high-b in different ways. Predict with each of them apart.")
-        self.diffusion = ways.pop() if ways else DiffusionPlan()
         self._detectors = [one for one in self.models if "lesion" in one.plan.classes]
-
-    def load(self, case: Case) -> Scan:
-        """Reads images and never labels. It is safe to call from other threads while `predict` runs."""
-        return load_scan(case, self.channels, self.diffusion)
-
-    def has_seen(self, scan: Scan) -> bool:
-        """Whether any member was trained on this T2W."""
-        scan_hash = scan.scan_hash
-        return any(scan_hash in member.record.seen_scans for model in self.models for member in model.members)
 
     def predict(self, scan: Scan | Case) -> Prediction:
         prediction, runs = self.predict_with_runs(scan)

@@ -59,12 +59,12 @@ def read_dwi(sources: Sequence[Source]) -> tuple[list[tuple[float, Volume]], tup
     return found, tuple(dict.fromkeys(warnings))
 
 
-def write_image(volume: Volume, path: Path) -> None:
+def write_image(volume: Volume, path: Path, description: str = "") -> None:
     """As .nii.gz or .nii, in the array's own type."""
     if not path.name.lower().endswith((".nii", ".nii.gz")):
         raise ValueError(f"{path.name} is not the name of a NIfTI file")
     with atomic(path) as partial:
-        nifti.write(volume, partial, zipped=path.suffix.lower() == ".gz")
+        nifti.write(volume, partial, zipped=path.suffix.lower() == ".gz", description=description)
 
 
 def read_header(source: Source) -> Header:

@@ -23,6 +23,8 @@ _SAME_DIRECTION = 0.01
 """In direction cosines. A quaternion in float32 is far coarser than its seven digits near a half turn."""
 _SAME_ORIGIN_MM = 0.1
 _LONGEST_EXTENSION_BYTES = 2**28
+_CHUNK_BYTES = 2**18
+"""gzip inflates into a buffer of its own, which at this size stays in the cache."""
 
 _FIELDS = {  # type and offset in NIfTI-1, then in NIfTI-2
     "sizeof_hdr": (("i4", 0), ("i4", 0)),
@@ -34,6 +36,7 @@ _FIELDS = {  # type and offset in NIfTI-1, then in NIfTI-2
     "vox_offset": (("f4", 108), ("i8", 168)),
     "scl": (("2f4", 112), ("2f8", 176)),
     "xyzt_units": (("u1", 123), ("i4", 500)),
+    "descrip": (("S80", 148), ("S80", 240)),
     "qform_code": (("i2", 252), ("i4", 344)),
     "sform_code": (("i2", 254), ("i4", 348)),
     "quatern": (("3f4", 256), ("3f8", 352)),
@@ -68,8 +71,11 @@ def read_header(path: Path, *, zipped: bool) -> Header:
         voxels = np.empty((volumes, *grid.shape_zyx), dtype)
         with opened() as file:
             file.seek(int(offset))
-            if file.readinto(voxels.view(np.uint8).data) < voxels.nbytes:
-                raise truncated(path)
+            content = voxels.reshape(-1).view(np.uint8).data
+            for start in range(0, len(content), _CHUNK_BYTES):
+                chunk = content[start : start + _CHUNK_BYTES]
+                if file.readinto(chunk) < len(chunk):
+                    raise truncated(path)
             file.read(1)  # gzip compares its checksum only at the end
         slope, intercept = np.nan_to_num(fields["scl"], posinf=0, neginf=0).astype(np.float32)
         return voxels if slope == 0 or (slope, intercept) == (1, 0) else voxels * slope + intercept
@@ -132,7 +138,7 @@ def _quaternion(rotation: Array) -> Array:
     return abcd[1:] * (-1 if abcd[0] < 0 else 1)
 
 
-def write(volume: Volume, path: Path, *, zipped: bool) -> None:
+def write(volume: Volume, path: Path, *, zipped: bool, description: str = "") -> None:
     storable = {"bool": "u1", "float16": "f4"}.get(volume.array.dtype.name, volume.array.dtype.str[1:])
     voxels = np.ascontiguousarray(volume.array, "<" + storable)
     grid = volume.grid
@@ -150,6 +156,7 @@ def write(volume: Volume, path: Path, *, zipped: bool) -> None:
         "vox_offset": len(block),
         "scl": (1, 0),
         "xyzt_units": 2,
+        "descrip": description.encode()[:79],
         "qform_code": 1,
         "sform_code": 1,
         "quatern": _quaternion(affine[:3, :3] / grid.spacing_mm * (1, 1, handedness)),
