@@ -35,7 +35,7 @@ def load_scan(case: Case, channels: Sequence[Channel], diffusion: DiffusionPlan)
     case.check()
     if case.dicom and case.dicom.problem and "t2w" not in case.images:
         raise CaseError(*case.dicom.problem)
-    loader = _Loader(case, diffusion)
+    loader = _Loader(case, channels, diffusion)
     images: dict[Channel, Volume] = {"t2w": loader.t2w}
     high_b = None
     if "adc" in channels:
@@ -76,8 +76,8 @@ def describe_diffusion(cases: Sequence[Case], high_b: float) -> tuple[DiffusionP
 class _Loader:
     """Reads each of a case's images once, and notes how each channel was made."""
 
-    def __init__(self, case: Case, plan: DiffusionPlan) -> None:
-        self.case, self.plan = case, plan
+    def __init__(self, case: Case, channels: Sequence[Channel], plan: DiffusionPlan) -> None:
+        self.case, self.channels, self.plan = case, channels, plan
         self.warnings = list(case.dicom.warnings if case.dicom else ())
         self.provenance: dict[str, Any] = {}
         self._volumes: dict[Image, Volume] = {}
@@ -159,8 +159,8 @@ class _Loader:
     def _given_adc(self, image: Image) -> tuple[Volume, str]:
         """In our unit, and the unit that it had."""
         adc = self._read_diffusion(image)
-        if "hbv" in self.case.images:
-            check_not_swapped(self.t2w, adc, self._read_diffusion(self._offer.high_b[0]), image.path)
+        if "hbv" in self.case.images and "hbv" in self.channels:
+            self.warnings += check_not_swapped(self.t2w, adc, self._read_diffusion(self._offer.high_b[0]), image.path)
         unit, (median, _) = self.case.options.adc_unit or infer_adc_unit(adc), tissue_values(adc)
         if unit is None:
             raise CaseError(

@@ -11,6 +11,7 @@ from pcaunet.cohort.dicom.frames import Frame
 from pcaunet.cohort.dicom.series import Protocol, Series, assemble, classify
 from pcaunet.cohort.dicom.structures import MODALITIES, StructureFile
 from pcaunet.cohort.dicom.tags import Tags, read_dataset, reading, starts_as_dicom
+from pcaunet.cohort.folders import is_our_output
 from pcaunet.errors import CaseError
 
 _DICOM_SUFFIXES = (".dcm", ".ima", ".dicom")
@@ -92,6 +93,9 @@ def _files(folder: Path) -> Iterator[Path]:
     """Follows links, since cohorts are often put together from them, but not round in a circle."""
     for parent, folders, names in os.walk(folder, followlinks=True):
         here = Path(parent)
+        if here != folder and is_our_output(names):  # Or an exported SEG would become its own study's label.
+            folders.clear()
+            continue
         above = {path.resolve() for path in (here, *here.parents)}
         folders[:] = sorted(name for name in folders if name[0] != "." and (here / name).resolve() not in above)
         paths = (here / name for name in sorted(names) if name[0] != ".")

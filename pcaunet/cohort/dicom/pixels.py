@@ -15,6 +15,7 @@ from pcaunet.cohort.dicom.frames import Frame, Layout, lay_out
 from pcaunet.cohort.dicom.study import Stack
 from pcaunet.cohort.dicom.tags import Tags, read_dataset, reading
 from pcaunet.cohort.header import check_size, checked_grid
+from pcaunet.cohort.images import cleaned
 from pcaunet.errors import CaseError
 from pcaunet.geometry import Array, Volume
 
@@ -34,10 +35,9 @@ def read_stack(stack: Stack) -> tuple[Volume, tuple[str, ...]]:
             array[index] = geometric_mean([images[frame] for frame in frames])
     for index in layout.missing:
         array[index] = (array[index - 1] + array[index + 1]) / 2
-    if not array.min() < array.max() < np.inf:
-        raise CaseError(f"{stack.name} is blank", "Export it again, or name another with --series.", folder)
     warnings = (f"{stack.name}: {layout.describe_missing()}, and interpolated",) if layout.missing else ()
-    return Volume(array, grid), warnings
+    volume, repairs = cleaned(Volume(array, grid), folder)
+    return volume, (*warnings, *repairs)
 
 
 def _read_frames(stack: Stack) -> tuple[Layout, dict[Frame, Array]]:

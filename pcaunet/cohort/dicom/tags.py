@@ -27,6 +27,9 @@ _BARE_STARTS = (
 )
 _tag = cache(tag_for_keyword)
 
+# Their warnings quote the values that they dislike, such as a patient's name. catch_warnings is not thread-safe.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"(pydicom|highdicom)\.")
+
 
 def starts_as_dicom(path: Path) -> bool:
     """By content: exports often have no suffix, and old ones no preamble."""
@@ -39,8 +42,7 @@ def starts_as_dicom(path: Path) -> bool:
 def reading(path: Path) -> Iterator[None]:
     """pydicom parses lazily and raises many kinds of error, so this surrounds all use of a file."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
+        yield
     except (CaseError, MemoryError):
         raise
     except Exception as error:
