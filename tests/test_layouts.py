@@ -1,12 +1,13 @@
 import json
 import logging
 
+import dicom_builders
 import numpy as np
 import pytest
 import SimpleITK as sitk
 from cohort_builders import GRID, block, listed, noise, save, touch, zones
 
-from pcaunet.cohort.case import Case, ReadOptions
+from pcaunet.cohort.case import Case, ReadOptions, Source
 from pcaunet.cohort.find import find_cases
 from pcaunet.cohort.images import read_dwi, read_image
 from pcaunet.cohort.labels import read_labels
@@ -203,6 +204,27 @@ def test_prostate158_has_its_zones_the_other_way_round(tmp_path):
         assert np.array_equal(positive.zones.array, zones().array) and positive.warnings == ()
         assert positive.lesion.array.any() and not negative.lesion.array.any()
         assert cases[0].images["hbv"].path.name == "dwi.nii.gz"
+
+
+def test_masks_beside_a_dicom_study_join_its_case(tmp_path):
+    grid = dicom_builders.T2W_GRID
+    dicom_builders.save(tmp_path / "p1", dicom_builders.slices(4, "t2_tse_tra"))
+    sitk.WriteImage(sitk.DICOMOrient(block(grid=grid).to_sitk(), "LAS"), tmp_path / "p1/gland.nii.gz")
+    study, converted = find_cases(touch(tmp_path, "p2.nii.gz"))
+    assert (study.case_id, study.dicom.t2w.series, converted.case_id, converted.dicom) == ("p1", 4, "p2", None)
+    assert np.array_equal(read_labels(study, grid).gland.array, block(grid=grid).array)
+    series, _ = read_image(Source(path=tmp_path / "p1/SE4"))
+    assert series.grid.matches(grid) and np.array_equal(series.array, dicom_builders.T2W)
+
+
+def test_a_real_seg_serves_the_label_columns(real_data, tmp_path):
+    folder = real_data / "dicom/ge_adc_with_seg"
+    (tmp_path / "cases.csv").write_text(f"case_id,adc,gland,lesion\na,{folder}/ADC,{folder}/seg,{folder}/seg/1-1.dcm")
+    [case] = find_cases(tmp_path)
+    adc, _ = read_image(case.images["adc"])
+    labels = read_labels(case, adc.grid)
+    in_gland, in_lesion = (adc.array[mask.array > 0].mean() for mask in (labels.gland, labels.lesion))
+    assert labels.zones is None and 15 < labels.gland.volume_ml < 30 and in_lesion < in_gland
 
 
 def test_the_real_picai_labels_are_a_cohort_without_scans(real_data):

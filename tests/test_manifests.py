@@ -37,6 +37,7 @@ def test_a_manifest_gives_its_cases_as_typed(tmp_path, monkeypatch):
         CLEAN.replace(",", " , "),
         "\ufeff" + CLEAN.replace("\n", "\r\n").replace("scans/", "scans\\"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace("psa\n", "psa\n,,,,0 or 1,ng/mL\n") + "Total,,,,1,7.5\n",
         CLEAN.replace("case_id,patient_id,t2w", "Case ID,Patient-ID,T2W path").replace("psa", "PSA (ng/mL)"),
         "Cohort of 2024,,\n\n" + CLEAN.replace("\n", ",,\n,,,,\n\n"),
         CLEAN.replace("007", '="007"').replace("7.5", '"7,5"').replace(",1,", ",TRUE,").replace(",,0,", ",N/A,0.0,-"),
@@ -46,6 +47,11 @@ def test_a_manifest_gives_its_cases_as_typed(tmp_path, monkeypatch):
 )
 def test_a_manifest_as_a_spreadsheet_saves_it_gives_the_same_cases(tmp_path, text):
     assert cases_of(tmp_path, text) == cases_of(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize("cell", ["1,250.5", "1.250,5", "1\u202f250,5", "1250.5 ng/mL", "1.2505E+03"])
+def test_psa_in_any_spelling(tmp_path, cell):
+    assert cases_of(tmp_path, f"case_id;t2w;psa\na;a.nii;{cell}\n")[0].psa == 1250.5
 
 
 def test_a_workbook_gives_the_same_cases(tmp_path):

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,6 +29,11 @@ def stem(path: Path) -> str:
     return IMAGE_SUFFIX.sub("", path.name)
 
 
+def is_our_output(file_names: Iterable[str]) -> bool:
+    """Whether a folder with these files is a run, or holds results."""
+    return any(map(_OUR_OUTPUT.fullmatch, file_names))
+
+
 def walk(root: Path, skip: Callable[[Path, list[str]], bool] = lambda folder, children: False) -> Listing:
     """Follows links. Leaves out hidden files, our own runs and results, and the folders that `skip` picks."""
 
@@ -38,7 +43,7 @@ def walk(root: Path, skip: Callable[[Path, list[str]], bool] = lambda folder, ch
     listing, unread = Listing(), []
     for name, children, names in os.walk(root, onerror=refuse, followlinks=True):
         folder = Path(name)
-        if folder != root and (any(map(_OUR_OUTPUT.fullmatch, names)) or _leads_back(folder, root)):
+        if folder != root and (is_our_output(names) or _leads_back(folder, root)):
             children.clear()
         elif skip(folder, children):
             listing.skipped.append(folder)

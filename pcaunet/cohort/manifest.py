@@ -4,6 +4,7 @@ import difflib
 import logging
 import os
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -37,6 +38,8 @@ _COLUMNS = {plain(name): name for name in ("case_id", "dicom", *_FACTS, *_SETTIN
     "dicompath": "dicom",
 }
 _OTHER_ID_COLUMNS = ("case", "id")
+_NOT_A_CASE = re.compile(r"#.*|\W+|((grand )?total|sum|mean|average|median):?", re.IGNORECASE)
+"""In a row without files: a comment, a rule or a summary."""
 _NOT_AVAILABLE = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-", "–", "—", "?", "unknown"}
 _YES = {"1", "yes", "y", "true", "positive", "ja", "wahr", "oui", "vrai", "waar", "verdadero", "vero"}
 _NO = {"0", "no", "n", "false", "negative", "nein", "falsch", "non", "faux", "onwaar", "falso"}
@@ -81,12 +84,6 @@ def read_rows(table: Table) -> list[Row]:
     rows = []
     for number, cells in table.rows.items():
         where = f"row {number} of {table.path.name}"
-        if cells[0].startswith("#") and not any(cell for cell, key in zip(cells[1:], keys[1:], strict=False) if key):
-            continue
-        if not all(cells[index] for index in id_columns):
-            if any(cell for cell, key in zip(cells, keys, strict=False) if key):
-                raise PcaunetError(f"row {number} of {table.path} has no case_id. Fill it in, or remove the row.")
-            continue
         row = Row("_".join(cells[index] for index in id_columns))
         if any(cells[len(keys) :]):
             row.facts["problem"] = f"{where} has more cells than the header. Put quotes round a cell with a comma."
@@ -95,7 +92,11 @@ def read_rows(table: Table) -> list[Row]:
                 _take(row, key, cell, table)
             except ValueError as error:
                 row.facts.setdefault("problem", f"{where} has {key} '{cell}'. Write {error}, or leave it empty.")
-        rows.append(row)
+        if all(cells[index] for index in id_columns):
+            if row.files or not _NOT_A_CASE.fullmatch(row.case_id):
+                rows.append(row)
+        elif row.files or "cspca" in row.facts:
+            raise PcaunetError(f"row {number} of {table.path} has no case_id. Fill it in, or remove the row.")
     return rows
 
 
@@ -123,12 +124,7 @@ def _take(row: Row, key: str | None, cell: str, table: Table) -> None:
             raise ValueError("1 or 0")
         row.facts[key] = word in _YES
     elif key == "psa":
-        number = re.sub(r"\s*(ng/ml|[uμ]g/l)$", "", cell.casefold())
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", number):
-            raise ValueError(f"{number.replace(',', '.')} or {number.replace(',', '')}, whichever you mean")
-        if not re.fullmatch(r"\+?(\d{1,6}[.,]?\d*|[.,]\d+)(e[-+]?\d\d?)?", number):
-            raise ValueError("a number in ng/mL")
-        row.facts[key] = float(number.replace(",", "."))
+        row.facts[key] = _psa(cell)
     elif key in _CHOICES:
         word = re.sub(r"^1[.,]0+e-0?", "1e-", cell.casefold())  # a spreadsheet turns 1e-3 into 1.00E-03
         if word not in _CHOICES[key]:
@@ -138,6 +134,17 @@ def _take(row: Row, key: str | None, cell: str, table: Table) -> None:
         row.settings[key] = cell
     else:
         row.files.append((key, _path(table, cell)))
+
+
+def _psa(cell: str) -> float:
+    number = re.sub(r"[\s']|(ng/ml|[uμ]g/l)$", "", unicodedata.normalize("NFKC", cell).casefold())
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", number):
+        raise ValueError(f"{number.replace(',', '.')} or {number.replace(',', '')}, whichever you mean")
+    if "," in number and "." in number:
+        number = re.sub(r"[.,](?=\d{3}[.,])", "", number)  # the first is then a thousands separator
+    if not re.fullmatch(r"\+?(\d{1,6}([.,]\d*)?|[.,]\d+)(e[-+]?\d\d?)?", number):
+        raise ValueError("a number in ng/mL")
+    return float(number.replace(",", "."))
 
 
 def _path(table: Table, cell: str) -> Path:
