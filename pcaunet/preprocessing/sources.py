@@ -9,7 +9,7 @@ from typing import Any
 from pcaunet.cohort.b_values import cluster_b_values, geometric_mean, is_same_b
 from pcaunet.cohort.case import Case, Source, is_dicom
 from pcaunet.cohort.dicom.study import LOWEST_HIGH_B, Stack
-from pcaunet.cohort.images import _b_values, read_dwi, read_header, read_image
+from pcaunet.cohort.images import read_b_values, read_dwi, read_header, read_image
 from pcaunet.geometry import Volume
 
 Read = tuple[Volume, Sequence[str]]
@@ -106,7 +106,7 @@ def _weighted_volumes(source: Source) -> list[Image]:
         volumes, warnings = read_file()
         return volumes[index][1], warnings
 
-    b_values = _b_values(source, read_header(source).volumes)
+    b_values = read_b_values(source, read_header(source).volumes)
     return [Image(partial(read, index), source.path, b_value) for index, b_value in enumerate(b_values)]
 
 
