@@ -32,6 +32,8 @@ class CaseFingerprint(Document):
     spacing_mm: dict[Channel, Vector]
     intensities: dict[Channel, Intensities]
     high_b: float | None = None
+    hbv_weighting: float | None = None
+    """Follows the high-b image's b-value, less an offset, where no header states it."""
     volumes_ml: dict[str, float]
     """For each class that is labelled in this case."""
     positive: bool | None = None
@@ -90,5 +92,5 @@ def measures(case: CaseFingerprint) -> dict[str, float]:
             found[f"gland_offset_{name}_mm"] = case.gland_offset_mm[axis]
     found |= {f"{channel}_median": values.median for channel, values in case.intensities.items()}
     found |= {f"{name}_ml": volume for name, volume in case.volumes_ml.items() if volume > 0}
-    optional = {"high_b": case.high_b, "lesion_reach_mm": case.lesion_reach_mm}
+    optional = {"high_b": case.high_b, "hbv_weighting": case.hbv_weighting, "lesion_reach_mm": case.lesion_reach_mm}
     return found | {name: value for name, value in optional.items() if value is not None}

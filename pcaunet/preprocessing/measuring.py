@@ -1,6 +1,7 @@
 """One case's fingerprint. Planning and quality control both measure with this, so their numbers compare."""
 
 import numpy as np
+from scipy import ndimage
 
 from pcaunet.fingerprint import CaseFingerprint, Intensities
 from pcaunet.geometry import Grid, Volume, as_vector
@@ -22,6 +23,7 @@ def measure_scan(scan: Scan, gland: Volume | None) -> CaseFingerprint:
         spacing_mm={name: image.grid.canonical().spacing_mm for name, image in scan.images.items()},
         intensities={name: _intensities(image, box or scan.middle_box) for name, image in scan.images.items()},
         high_b=scan.high_b,
+        hbv_weighting=_hbv_weighting(scan, box) if box else None,
         volumes_ml={"gland": gland.volume_ml} if gland else {},
         gland_extent_mm=box.extent_mm if box else None,
         gland_offset_mm=as_vector(np.subtract(box.centre_mm, grid.centre_mm) @ grid.axes) if box else None,
@@ -37,6 +39,24 @@ def lesion_reach_mm(labels: Labels) -> float | None:
     corners = gland.index_zyx(lesion.corners_mm) + 0.5
     beyond = np.maximum(-corners.min(0), corners.max(0) - gland.shape_zyx) * gland.spacing_mm[::-1]
     return max(0.0, float(beyond.max()))
+
+
+def _hbv_weighting(scan: Scan, box: Grid) -> float | None:
+    """The b in s/mm² that would darken fluid against tissue as much as here, were both equally bright at b = 0."""
+    if "adc" not in scan.images or "hbv" not in scan.images:
+        return None
+    grid = box.with_spacing((2.0, 2.0, 3.0))
+    adc, signal = (scan.images[name].resampled(grid).array for name in ("adc", "hbv"))
+    smooth = ndimage.uniform_filter(adc, (1, 3, 3))
+    middle, top = np.percentile(smooth, [50, 99])
+    fluid, tissue = smooth >= top, smooth <= middle
+    tissue &= signal >= np.median(signal[tissue])  # Fat, muscle and air have a low ADC too, but little signal.
+    bright, dark, gap = (
+        np.median(signal[tissue]),
+        np.median(signal[fluid]),
+        np.median(adc[fluid]) - np.median(adc[tissue]),
+    )
+    return float(1e6 * np.log(bright / dark) / gap) if min(bright, dark, gap) > 0 else None
 
 
 def _intensities(image: Volume, box: Grid) -> Intensities:

@@ -32,8 +32,8 @@ class Comparison:
         training = self.chart.reference
         if training is None or self.cases < _FEWEST_FOR_MEDIAN:
             return False
-        slack = TOLERANCES[self.chart.measure] ** 0.25
-        return not training.p05 / slack <= self.chart.median <= training.p95 * slack
+        low, high = TOLERANCES[self.chart.measure].around(training.p05, training.p95, times=0.25)
+        return not low <= self.chart.median <= high
 
 
 def write_index(summaries: Sequence[CaseSummary], output: Path, path: Path | None = None) -> None:
@@ -49,7 +49,7 @@ def write_index(summaries: Sequence[CaseSummary], output: Path, path: Path | Non
         scored=scored,
         uncalibrated=sorted({measures.threshold or 0.0 for measures in scored if not measures.calibrated}),
         models=sorted({summary.model for summary in summaries if summary.model}),
-        comparisons=sorted(compare_cohort(done), key=lambda comparison: not comparison.shifted),
+        comparisons=sorted(compare_cohort(done), key=lambda one: (not one.shifted, -one.flagged)),
     )
 
 

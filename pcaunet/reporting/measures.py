@@ -109,11 +109,11 @@ class _GlandFrame:
         # Rounded, so that a tie falls the same way in every axis order.
         z, y, x = voxels_zyx.mean(0).round(4)
         across = (voxels_zyx[:, 2] - self.midline).round(4)
-        slices = len(self.mask)
-        third = int(np.clip(3 * (z + 0.5) // slices, 0, 2))
-        side, level = "left" if round(x - self.midline, 4) >= 0 else "right", _LEVELS[third]
+        side = "left" if round(x - self.midline, 4) >= 0 else "right"
+        level = _LEVELS[int(np.clip(3 * (z + 0.5) // len(self.mask), 0, 2))]
 
-        outline = self.mask[third * slices // 3 : -(-(third + 1) * slices // 3)].any(0)
+        # The gland narrows and leans, so sectors are cut from its outline on the lesion's own slices.
+        outline = self.mask[np.unique(voxels_zyx[:, 0].round().astype(int).clip(0, len(self.mask) - 1))].any(0)
         rows, columns = np.nonzero(outline if outline.any() else self.mask.any(0))
         anterior = y < (rows.min() + rows.max()) / 2
         medial = abs(x - self.midline) < (np.ptp(columns) + 1) / 4

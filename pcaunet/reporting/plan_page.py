@@ -44,7 +44,7 @@ def write_plan_page(
         plan=plan,
         fingerprint=fingerprint,
         histograms=[Histogram.of(name, values[name]) for name in MEASURES if name in values],
-        decisions=[(key, _setting(settings, key), reason) for key, reason in plan.reasons.items()],
+        decisions=[(key, _setting(settings, key), plan.reasons[key]) for key in _in_plan_order(plan)],
         settings=[(key, _setting(settings, key)) for key in _leaf_keys(settings)],
         folds={name: [by_id[case_id] for case_id in case_ids] for name, case_ids in splits.items()},
         fold_of={case_id: name for name, case_ids in splits.items() for case_id in case_ids},
@@ -53,6 +53,11 @@ def write_plan_page(
         tile_pixels=_TILE,
         legend={CLASS_TITLES[name]: COLOURS[name] for name in _OUTLINED if fingerprint.summary.labelled.get(name)},
     )
+
+
+def _in_plan_order(plan: Plan) -> list[str]:
+    places = {name: place for place, name in enumerate(Plan.model_fields)}
+    return sorted(plan.reasons, key=lambda key: places.get(key.partition(".")[0], len(places)))
 
 
 def _leaf_keys(settings: Mapping[str, Any]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Quality control: is this scan like those that the model was trained on, and is the gland believable?"""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -15,19 +16,30 @@ from pcaunet.preprocessing.registration import LARGE_SHIFT_MM, align_diffusion
 from pcaunet.reporting.vocabulary import describe, rounded
 from pcaunet.scan import CHANNELS
 
-TOLERANCES = {
-    **{f"{channel}_{name}_mm": 1.25 for channel in CHANNELS for name in ("in_plane", "slice")},
-    "high_b": 1.1,
-    "adc_median": 1.1,
-    "gland_ml": 1.6,
-}
-"""How far, as a ratio, a scan may lie beyond the training cohort. T2W and high-b values have no scale to compare."""
 
-_LIMITS = {
+class Tolerance(NamedTuple):
+    ratio: float = 1.0
+    margin: float = 0.0
+
+    def around(self, low: float, high: float, times: float = 1.0) -> tuple[float, float]:
+        ratio, margin = self.ratio**times, self.margin * times
+        return low / ratio - margin, high * ratio + margin
+
+
+TOLERANCES = {
+    **{f"{channel}_{name}_mm": Tolerance(1.25) for channel in CHANNELS for name in ("in_plane", "slice")},
+    "high_b": Tolerance(1.1),
+    "hbv_weighting": Tolerance(margin=100.0),
+    "adc_median": Tolerance(1.1),
+    "gland_ml": Tolerance(1.6),
+}
+"""How far a scan may lie beyond the training cohort. T2W and high-b values have no scale to compare."""
+
+LIMITS = {
     "diffusion_shift_mm": (0.0, 3.0, "the diffusion images lay {:.1f} mm from the T2W at the gland"),
     "gland_ml": (10.0, 300.0, "the gland's volume of {:.1f} mL is implausible"),
     "gland_at_edge": (0.0, 0.3, "the gland is cut off: it meets the scan's edge with {:.0%} of its largest section"),
-    "gland_fill": (0.3, 0.75, "the gland's shape is implausible: it fills {:.0%} of the box around it"),
+    "gland_fill": (0.28, 0.75, "the gland's shape is implausible: it fills {:.0%} of the box around it"),
     "gland_elongation": (1.0, 2.2, "the gland's shape is implausible: it is {:.1f} times as long as it is wide"),
     "gland_certainty": (0.75, 1.0, "the model is unsure of the gland: it expects a Dice of only {:.2f}"),
     "member_agreement": (0.8, 1.0, "the folds disagree: one's gland has a Dice of only {:.2f} with the ensemble's"),
@@ -57,10 +69,10 @@ def check_quality(prediction: Prediction, models: Sequence[Model]) -> Quality:
             if name not in found or name not in TOLERANCES or name in problems:
                 continue
             training.setdefault(name, spread)
-            low, high = accepted_range(name, spread)
+            low, high = _accepted_range(name, spread)
             if not low <= found[name] <= high:
                 training[name], problems[name] = spread, _unlike_training(name, found[name], spread)
-    for name, (low, high, message) in _LIMITS.items():
+    for name, (low, high, message) in LIMITS.items():
         if name in found and not low <= round(found[name], 6) <= high:
             problems[name] = message.format(found[name])
     flagged = tuple(problems)
@@ -74,10 +86,10 @@ def check_quality(prediction: Prediction, models: Sequence[Model]) -> Quality:
     return Quality(warnings=tuple(problems.values()), measures=found, flagged=flagged, training=training)
 
 
-def accepted_range(name: str, spread: Spread) -> tuple[float, float]:
+def _accepted_range(name: str, spread: Spread) -> tuple[float, float]:
     """The training range and a tolerance. A few freak training scans stretch it by one more tolerance at most."""
-    ratio = TOLERANCES[name]
-    return max(spread.low, spread.p05 / ratio) / ratio, min(spread.high, spread.p95 * ratio) * ratio
+    low, high = TOLERANCES[name].around(spread.p05, spread.p95)
+    return TOLERANCES[name].around(max(spread.low, low), min(spread.high, high))
 
 
 def _unlike_training(name: str, value: float, spread: Spread) -> str:

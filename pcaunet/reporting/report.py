@@ -8,6 +8,7 @@ from pcaunet.cohort.dicom.study import series_name
 from pcaunet.prediction import Prediction
 from pcaunet.reporting.pages import write_page
 from pcaunet.reporting.pictures import COLOURS
+from pcaunet.reporting.quality import LIMITS
 from pcaunet.reporting.summary import CaseSummary
 from pcaunet.reporting.viewer import HEAT_GRADIENT, Viewer
 from pcaunet.reporting.vocabulary import ADC_UNIT, CHANNEL_TITLES, CLASS_TITLES, MEASURES
@@ -26,6 +27,7 @@ def write_report(prediction: Prediction, summary: CaseSummary, path: Path) -> No
         ],
         passed_over=[(_series(record), record["reason"]) for record in scan.provenance.get("passed_over", ())],
         checks=[name for name in MEASURES if name in summary.quality.measures],
+        limits=LIMITS,
         colours=COLOURS,
         class_titles=CLASS_TITLES,
         heat_gradient=HEAT_GRADIENT,

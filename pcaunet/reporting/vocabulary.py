@@ -6,15 +6,16 @@ ADC_UNIT = "×10⁻⁶ mm²/s"
 
 MEASURES: dict[str, tuple[str, str]] = {
     **{f"{name}_ml": (f"{title} volume", "mL") for name, title in CLASS_TITLES.items()},
+    "high_b": ("High b-value", "s/mm²"),
+    "hbv_weighting": ("Weighting seen in high-b", "s/mm²"),
+    "adc_median": ("ADC around the gland", ADC_UNIT),
     **{
         f"{channel}_{name}_mm": (f"{title} {words}", "mm")
         for channel, title in CHANNEL_TITLES.items()
         for name, words in (("in_plane", "pixel size"), ("slice", "slice spacing"))
     },
-    "high_b": ("High b-value", "s/mm²"),
-    "adc_median": ("Median ADC around the gland", ADC_UNIT),
-    "t2w_median": ("Median T2W around the gland", ""),
-    "hbv_median": ("Median high-b around the gland", ""),
+    "t2w_median": ("T2W around the gland", ""),
+    "hbv_median": ("High-b around the gland", ""),
     "lesion_reach_mm": ("Lesion reach beyond the gland's box", "mm"),
     "obliquity_degrees": ("Slice tilt", "°"),
     **{
