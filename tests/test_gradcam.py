@@ -201,5 +201,3 @@ def test_options_become_hooks():
     assert gradcam_hooks(False) == []
     assert gradcam_hooks(True) == [GradCAM()]
     assert gradcam_hooks(False, ["Lesion"], "last", "2", "Grad-CAM") == [GradCAM("lesion", "last", 2, "gradcam")]
-    with pytest.raises(PcaunetError, match="--gradcam-class gland"):
-        gradcam_hooks(True, ["lesion"], classes=["gland"])

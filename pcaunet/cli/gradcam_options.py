@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pcaunet.errors import PcaunetError
-
 if TYPE_CHECKING:
     from pcaunet.inference.gradcam import GradCAM
 
@@ -40,9 +38,8 @@ def gradcam_hooks(
     layer: str | None = None,
     voxels: str | None = None,
     method: str | None = None,
-    classes: Sequence[str] | None = None,
 ) -> list["GradCAM"]:
-    """One hook for each class asked for. With the predictor's `classes`, a class that it lacks is refused at once."""
+    """One hook for each class asked for. A hook's `check` refuses a class or a layer that the model lacks."""
     if not (gradcam or class_names or layer or voxels or method):
         return []
     from pcaunet.inference.gradcam import GradCAM
@@ -50,7 +47,4 @@ def gradcam_hooks(
     names: list[Any] = list(dict.fromkeys(name.lower() for name in class_names or ())) or [None]
     chosen: Any = "predicted" if (voxels or "predicted").lower() == "predicted" else voxels
     settings: dict[str, Any] = {"layer": layer and layer.lower(), "method": method and method.lower().replace("-", "")}
-    hooks = [GradCAM(name, voxels=int(chosen) if chosen.isdecimal() else chosen, **settings) for name in names]
-    if classes is not None and (missing := [name for name in names if name not in (None, *classes)]):
-        raise PcaunetError(f"the model does not predict {missing[0]}. Pass --gradcam-class {' or '.join(classes)}.")
-    return hooks
+    return [GradCAM(name, voxels=int(chosen) if chosen.isdecimal() else chosen, **settings) for name in names]

@@ -120,10 +120,10 @@ class Explanation:
         return figures
 
     def save(self, folder: Path) -> None:
-        facts = {"notes": self.caveats, "cases": len(self.cases), "failed": self.failures, "settings": self.settings}
-        write_json(folder / "metrics.json", facts | self.figures)
         columns = ("case_id", "class", *Measurement._fields[1:])
         rows = (
             dict(zip(columns, (case.case_id, *one), strict=True)) for case in self.cases for one in case.measurements
         )
         write_table(folder / "measurements.csv", rows, columns)
+        facts = {"notes": self.caveats, "cases": len(self.cases), "failed": self.failures, "settings": self.settings}
+        write_json(folder / "metrics.json", facts | self.figures)
