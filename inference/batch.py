@@ -2,12 +2,12 @@
 
 import errno
 import logging
+import warnings
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from pcaunet.cohort.case import IMAGE_SUFFIX, Case
 from pcaunet.errors import CaseError, PcaunetError
@@ -43,21 +43,19 @@ class Failure:
 @dataclass
 class Batch:
     models: ModelSet
-    make_predictor: Callable[[], "Predictor"]
-    """Called once a scan has been read, so a run with nothing to predict never imports torch."""
+    predictor: Callable[[], "Predictor"]
+    """Cached. It is called only for a scan that was read, so a run with nothing to predict never imports torch."""
     writer: CaseWriter
     results: Results
 
     def run(self, states: Sequence[CaseState]) -> Generator[CaseRecord, None, None]:
         """In order. Only a few cases are in memory at a time."""
         threads = min(usable_cpus(), _MOST_THREADS)
-        with closing(in_threads(self._read, states, threads=threads)) as scans:  # type: ignore[type-var]
+        scans = cast(Generator[Scan | Failure, None, None], in_threads(self._read, states, threads=threads))
+        # The DICOM libraries' warnings quote patients' names. Threads share one filter, so it is set around them all.
+        with warnings.catch_warnings(action="ignore", category=UserWarning), closing(scans):
             outcomes = ((state, self._predict(state.case, scan)) for state, scan in zip(states, scans, strict=True))
             yield from in_threads(lambda outcome: self._write(*outcome), outcomes, threads=threads)
-
-    @cached_property
-    def _predictor(self) -> "Predictor":
-        return self.make_predictor()
 
     def _read(self, state: CaseState) -> Scan | Failure:
         try:
@@ -68,7 +66,7 @@ class Batch:
     def _predict(self, case: Case, scan: Scan | Failure) -> Prediction | Failure:
         if isinstance(scan, Failure):
             return scan
-        predictor = self._predictor
+        predictor = self.predictor()
         try:
             return predictor.predict(scan)
         except Exception as error:
@@ -97,8 +95,9 @@ class Batch:
         summary = self.writer.describe_failure(state.case, failure.message)
         record = self._record(state, status="failed", message=failure.message, summary=summary)
         try:
-            with self.results.writing_case(state) as folder:
-                record.save(folder / RECORD)
+            if not self.results.is_foreign(state.case):
+                with self.results.writing_case(state) as folder:
+                    record.save(folder / RECORD)
         except (OSError, CaseError) as error:  # The tables will still say that it failed.
             _stop_if_general(error)
         return record

@@ -49,10 +49,10 @@ class Ledger(Document):
 class OwnedFolder:
     """A folder that we share with the user, as it was when this object was made."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, ledger: str = LEDGER) -> None:
+        self.path, self._ledger_path = path, path / ledger
         try:
-            self._ledger = Ledger.load(path / LEDGER)
+            self._ledger = Ledger.load(self._ledger_path)
         except (OSError, PcaunetError):
             self._ledger = Ledger()
         self.hashes = Hashes(self._ledger.stamps)
@@ -65,12 +65,12 @@ class OwnedFolder:
         """So that a file that was touched or copied is read once, and not on every run."""
         if not self.hashes.used.items() <= self._ledger.stamps.items():
             with lock:
-                if OwnedFolder(self.path)._ledger == self._ledger:
-                    Ledger(files=self._ledger.files, stamps=self.hashes.used).save(self.path / LEDGER)
+                if Ledger.load(self._ledger_path) == self._ledger:
+                    Ledger(files=self._ledger.files, stamps=self.hashes.used).save(self._ledger_path)
 
     def check_room(self, names: Iterable[str]) -> None:
         """Where the ledger is there but damaged, whose a file is cannot be told: `replace` then keeps it."""
-        if self._ledger.files or not (self.path / LEDGER).exists():
+        if self._ledger.files or not self._ledger_path.exists():
             for name in set(names) - self._ledger.files.keys():
                 if (path := self.path / name).exists() or path.is_symlink():
                     raise CaseError(
@@ -85,13 +85,13 @@ class OwnedFolder:
         old, new = self._ledger.files, {path.name: (digest,) for path, digest in staged.items()}
         self.check_room(new)
         both = {name: (*old.get(name, ()), *new.get(name, ())) for name in old | new}
-        Ledger(files=both).save(self.path / LEDGER)
+        Ledger(files=both).save(self._ledger_path)
         for name in dict.fromkeys([*reversed(old), *reversed(new)]):
             self._take_out(name, both[name])
-        for leftover in self.path.glob(f".partial-*-{LEDGER}"):
+        for leftover in self._ledger_path.parent.glob(f".partial-*-{self._ledger_path.name}"):
             leftover.unlink()
         written = {_stamp(path.replace(self.path / path.name)): digest for path, digest in staged.items()}
-        Ledger(files=new, stamps={**stamps, **written}).save(self.path / LEDGER)
+        Ledger(files=new, stamps={**stamps, **written}).save(self._ledger_path)
 
     def _is_as_written(self, name: str) -> bool:
         return self.hashes.of(self.path / name) in self._ledger.files[name]

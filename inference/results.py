@@ -3,20 +3,21 @@
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-from filelock import FileLock
 
 from pcaunet import __version__
 from pcaunet.cohort.case import Case
 from pcaunet.errors import PcaunetError
 from pcaunet.files import content_hash, exclusive, file_hash
-from pcaunet.inference.ledger import OwnedFolder
+from pcaunet.inference.ledger import LEDGER, OwnedFolder
 from pcaunet.inference.record import RECORD, CaseRecord, Recipe, inputs_hash
 from pcaunet.inference.shards import Shard
 from pcaunet.parallel import in_threads
+
+_WORK = ".pcaunet"
+_TABLES_LEDGER = f"{_WORK}/tables.json"
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,11 @@ class Results:
     def __init__(self, path: Path, model_identity: str, settings: object, shard: Shard) -> None:
         self.path, self._shard = path, shard
         self._made_by = {"model": model_identity, "settings": content_hash(settings), "package_version": __version__}
-        self._scratch = path / f".partial-{shard.name}"
+        self._scratch = path / _WORK / f"partial-{shard.name}"
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        with exclusive(self.path, self._shard.name):
+        with exclusive(self.path / _WORK, self._shard.name):
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._scratch.mkdir(exist_ok=True)
             try:
@@ -62,6 +63,11 @@ class Results:
     def has_record(self, case: Case) -> bool:
         return (self.path / case.case_id / RECORD).is_file()
 
+    def is_foreign(self, case: Case) -> bool:
+        """Whether the case's folder holds files, and none of ours."""
+        folder = self.path / case.case_id
+        return not (folder / LEDGER).exists() and any(folder.glob("[!.]*"))
+
     def strays(self, cases: Sequence[Case]) -> list[str]:
         """The folders of results that belong to none of the cases."""
         found = {path.parent.name for path in self.path.glob(f"*/{RECORD}")}
@@ -81,19 +87,19 @@ class Results:
         """One shard at a time, so that the last to end sees the work of all."""
         with self._lock("tables"), self._staging() as staging:
             yield staging
-            OwnedFolder(self.path).replace(_hashed(staging), {})
+            OwnedFolder(self.path, _TABLES_LEDGER).replace(_hashed(staging), {})
 
     def check_room(self, names: Sequence[str]) -> None:
         with self._lock("tables"):
-            OwnedFolder(self.path).check_room(names)
+            OwnedFolder(self.path, _TABLES_LEDGER).check_room(names)
 
     @contextmanager
     def _staging(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             yield Path(folder)
 
-    def _lock(self, name: str) -> FileLock:
-        return FileLock(self.path / f".{name}.lock")
+    def _lock(self, name: str) -> AbstractContextManager[None]:
+        return exclusive(self.path / _WORK, name, wait=True)
 
 
 def _hashed(folder: Path) -> dict[Path, str]:

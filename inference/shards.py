@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -38,27 +38,32 @@ class Shard:
 
     @property
     def name(self) -> str:
-        return "pcaunet" if self.count == 1 else f"shard-{self.index + 1}-of-{self.count}"
+        return "whole" if self.count == 1 else f"shard-{self.index + 1}-of-{self.count}"
 
 
 @contextmanager
-def leaving_together() -> Iterator[None]:
-    """torchrun kills every rank once one exits with 1, so a rank with a bad case waits for the others."""
+def meeting_point() -> Iterator[Callable[[], None]]:
+    """Yields a call that waits for all ranks. They leave together too: torchrun kills all once one exits with 1."""
     if _torchrun_place()[1] == 1:
-        yield
+        yield lambda: None
         return
     from torch import distributed
+
+    def meet() -> None:
+        try:
+            distributed.barrier()
+        except RuntimeError:
+            raise PcaunetError("another rank has stopped. Finished cases are kept; start the job again.") from None
 
     ours = not distributed.is_initialized()
     if ours:
         distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)
-    yield
     try:
-        distributed.barrier()
-    except RuntimeError:
-        raise PcaunetError("another rank has died. Finished cases are kept; run the command again.") from None
-    if ours:
-        distributed.destroy_process_group()
+        yield meet
+        meet()
+    finally:
+        if ours:
+            distributed.destroy_process_group()
 
 
 def _torchrun_place() -> tuple[int, int]:

@@ -12,7 +12,6 @@ from typing import Any, Literal
 
 import numpy as np
 import SimpleITK as sitk
-from acvl_utils.cropping_and_padding.bounding_boxes import bounding_box_to_slice, get_bbox_from_mask
 from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
@@ -179,6 +178,8 @@ class Volume:
 
     def bounding_box(self) -> Box | None:
         """Around the voxels that are not zero. acvl-utils alone would give an empty mask the whole volume."""
+        from acvl_utils.cropping_and_padding.bounding_boxes import get_bbox_from_mask  # Late: it imports torch.
+
         rows = self.array.any(axis=2, keepdims=True)
         if not rows.any():
             return None
@@ -192,7 +193,7 @@ class Volume:
 
     def cropped(self, box: Box) -> "Volume":
         """A view of a box that lies inside."""
-        return Volume(self.array[bounding_box_to_slice(box)], self.grid.cropped(box))
+        return Volume(self.array[tuple(slice(*ends) for ends in box)], self.grid.cropped(box))
 
     def turned_towards(self, axes: Array) -> "Volume":
         """A view of the same voxels, with the axes permuted and flipped to lie nearest to the given ones."""

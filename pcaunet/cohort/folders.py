@@ -12,7 +12,7 @@ from pcaunet.errors import PcaunetError
 
 logger = logging.getLogger(__name__)
 
-_OUR_OUTPUT = re.compile(r"plan\.json|case\.json|\..+\.lock")
+_OUR_OUTPUT = re.compile(r"plan\.json|case\.json|\.pcaunet\.json|\..+\.lock")
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 _OTHER_FORMATS = (".hdr", ".mgz", ".mnc", ".par", ".zip", ".tar", ".tar.gz", ".nii.bz2", ".img.gz")
 _DICOM_PROBES = 20

@@ -3,34 +3,34 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pcaunet import __version__
 from pcaunet.cohort.case import Case, is_dicom
 from pcaunet.cohort.images import write_image
 from pcaunet.errors import PcaunetError
 from pcaunet.geometry import Volume
-from pcaunet.model import Model
+from pcaunet.inference.model_set import ModelSet
 from pcaunet.prediction import Prediction
 from pcaunet.reporting.summary import summarise_case, summarise_failure
 
-DICOM_KINDS = ("seg", "rtstruct")
+DICOM_KINDS: tuple[Literal["seg", "rtstruct"], ...] = ("seg", "rtstruct")
 _EXTRA_MAPS = ("uncertainty", "prior")
 _SCORE_IMAGES = ("lesions", "detection_map")
 
 
 @dataclass(frozen=True)
 class CaseFiles:
-    models: Sequence[Model]
+    model_set: ModelSet
     masks_only: bool
-    dicom: tuple[str, ...]
+    dicom: tuple[Literal["seg", "rtstruct"], ...]
 
     @classmethod
-    def choose(cls, models: Sequence[Model], masks_only: bool, dicom: Sequence[str] | str) -> Self:
+    def choose(cls, model_set: ModelSet, masks_only: bool, dicom: Sequence[str] | str) -> Self:
         kinds = (dicom if isinstance(dicom, str) else " ".join(dicom)).replace(",", " ").lower().split()
         if unknown := [kind for kind in kinds if kind not in DICOM_KINDS]:
             raise PcaunetError(f"'{unknown[0]}' is no DICOM object that can be written. Pass --dicom seg rtstruct.")
-        return cls(models, masks_only, tuple(kind for kind in DICOM_KINDS if kind in kinds))
+        return cls(model_set, masks_only, tuple(kind for kind in DICOM_KINDS if kind in kinds))
 
     def check(self, cases: Sequence[Case]) -> None:
         if self.dicom and not any(map(_is_from_dicom, cases)):
@@ -40,14 +40,14 @@ class CaseFiles:
             )
 
     def write(self, case: Case, prediction: Prediction, folder: Path) -> dict[str, Any]:
-        simulated = case.simulated or any(model.simulated for model in self.models)
+        simulated = case.simulated or self.model_set.simulated
         uncalibrated = prediction.detection is not None and not prediction.detection.calibrated
         for name, volume in self._images(prediction):
             marks = {"SIMULATED": simulated, "uncalibrated": uncalibrated and name in _SCORE_IMAGES}
             words = [*filter(marks.get, marks), f"pcaunet {__version__}", "research use only"]
             write_image(prediction.on_t2w(volume), folder / f"{name}.nii.gz", "; ".join(words))
         warnings = self._write_dicom(case, prediction, folder, simulated) if self.dicom else ()
-        summary = summarise_case(prediction, case, self.models, warnings=warnings)
+        summary = summarise_case(prediction, case, self.model_set.models, warnings=warnings)
         if not self.masks_only:
             from pcaunet.reporting.report import write_report
 
@@ -55,7 +55,7 @@ class CaseFiles:
         return summary.model_dump(mode="json")
 
     def describe_failure(self, case: Case, message: str) -> dict[str, Any]:
-        return summarise_failure(case.case_id, message, self.models).model_dump(mode="json")
+        return summarise_failure(case.case_id, message, self.model_set.models).model_dump(mode="json")
 
     def _images(self, prediction: Prediction) -> Iterator[tuple[str, Volume]]:
         images = {"gland": prediction.gland, "zones": prediction.zones}
@@ -73,8 +73,8 @@ class CaseFiles:
             return ["no DICOM object was written, since the T2W that it would refer to is not DICOM"]
         from pcaunet.reporting.dicom_export import write_dicom
 
-        identity = "+".join(model.identity for model in self.models)
-        return write_dicom(prediction, case, self.dicom, folder, model_identity=identity, simulated=simulated)
+        write_dicom(prediction, case, self.dicom, folder, model_identity=self.model_set.identity, simulated=simulated)
+        return []
 
 
 def _is_from_dicom(case: Case) -> bool:

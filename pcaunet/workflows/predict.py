@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,20 +15,17 @@ from pcaunet.cohort.find import find_cases
 from pcaunet.errors import PcaunetError
 from pcaunet.inference.batch import Batch
 from pcaunet.inference.model_set import ModelLike, ModelSet
-from pcaunet.inference.record import CaseRecord
-from pcaunet.inference.results import CaseState, Results, check_apart
-from pcaunet.inference.shards import Shard, leaving_together
+from pcaunet.inference.results import Results, check_apart
+from pcaunet.inference.shards import Shard, meeting_point
 from pcaunet.reporting.case_files import CaseFiles
-from pcaunet.reporting.summary import CaseSummary, summarise_failure, write_cohort_tables
-from pcaunet.tables import write_table
+from pcaunet.reporting.cohort_files import CohortFiles
+from pcaunet.reporting.summary import CaseSummary
 
 if TYPE_CHECKING:
     from pcaunet.inference.hooks import Hook
     from pcaunet.inference.predictor import Predictor
 
 log = logging.getLogger(__name__)
-_UNFINISHED = "unfinished.csv"
-_OUT_OF_DATE = "the files in its folder are out of date or damaged. Run the command again."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +35,7 @@ class Predicted:
     output: Path
     cases: tuple[CaseSummary, ...]
     skipped: tuple[str, ...]
-    """Those whose results were current already."""
+    """Those whose results were current already. Under torchrun, of this rank only."""
     unfinished: tuple[str, ...]
     """Those that other shards have yet to do."""
 
@@ -65,9 +63,10 @@ def predict_cohort(
     A case that fails is listed in the result. PcaunetError is raised only where no case could succeed.
     `gradcam` adds the hook GradCAM(). `dicom` takes "seg" and "rtstruct". `shard` is "2/8" or (2, 8).
     """
-    output, part, model_set = Path(output).expanduser(), Shard.parse(shard).for_this_rank(), ModelSet(models)
+    output, part, model_set = Path(output).expanduser(), Shard.parse(shard), ModelSet(models)
+    own = part.for_this_rank()
     hooks = [*hooks, *_default_heat_map(gradcam)]
-    writer = CaseFiles.choose(model_set.models, masks_only, dicom)
+    writer = CaseFiles.choose(model_set, masks_only, dicom)
     cases = find_cases(Path(cohort), options or ReadOptions())
     check_apart(Path(cohort), cases, output)
     writer.check(cases)
@@ -75,33 +74,51 @@ def predict_cohort(
         if check := getattr(hook, "check", None):
             check([model.plan for model in model_set.models])
 
+    @cache
     def make_predictor() -> "Predictor":
         from pcaunet.inference.predictor import Predictor
 
         return Predictor(model_set.models, hooks, device)
 
-    results = Results(output, model_set.identity, [list(map(repr, hooks)), masks_only, writer.dicom], part)
-    with leaving_together(), results.opened():
-        results.check_room(["cases.csv", "lesions.csv", _UNFINISHED, *["index.html"] * (not masks_only)])
-        tables = _Tables(results, cases, model_set, with_index=not masks_only)
-        due = tables.find_due(part.of(cases))
-        skipped = tuple(tables.summaries)
-        try:
-            if any(state.record is None for state in due) and (output / "cases.csv").exists():
-                tables.write()  # Or a run that is killed would leave the old numbers standing.
-            with closing(Batch(model_set, make_predictor, writer, results).run(due)) as records:
-                for record in tqdm(records, "predicting", len(due), leave=False, unit="case", disable=None):
-                    tables.add(record)
-        except BaseException:
-            with suppress(OSError, PcaunetError):
-                if len(tables.summaries) > len(skipped):
-                    tables.write()
-            raise
-        unfinished = tables.write()
-        own = tuple(tables.summaries[case.case_id] for case in part.of(cases))
-        predicted = Predicted(output=output, cases=own, skipped=skipped, unfinished=unfinished)
-        _announce(predicted, model_set, results.strays(cases))
+    results = Results(output, model_set.identity, [list(map(repr, hooks)), masks_only, writer.dicom], own)
+    tables = CohortFiles(results, cases, with_index=not masks_only)
+    with meeting_point() as meet, results.opened():
+        tables.check_room()
+        skipped = _run(Batch(model_set, make_predictor, writer, results), own.of(cases), tables)
+        standing = tables.write()
+        if own != part:
+            meet()
+            standing = tables.read()
+        summaries = tuple(standing.summary(case.case_id) for case in part.of(cases))
+        predicted = Predicted(output=output, cases=summaries, skipped=skipped, unfinished=standing.unfinished)
+        if own.index == part.index:
+            _announce(predicted, model_set, results.strays(cases))
     return predicted
+
+
+def _run(batch: Batch, cases: Sequence[Case], tables: CohortFiles) -> tuple[str, ...]:
+    """Returns the cases that were current already."""
+    due, skipped, has_news = [], [], False
+    for state in batch.results.states(cases):
+        if state.record and state.record.status == "ok":
+            skipped.append(state.case.case_id)
+        else:
+            due.append(state)
+    if tables.exist and any(state.record is None for state in due):
+        batch.predictor()  # A damaged model or an unknown device must leave the tables alone.
+        tables.write()  # Or a run that is killed would leave the old numbers standing.
+    try:
+        with closing(batch.run(due)) as records:
+            for record in tqdm(records, "predicting", len(due), leave=False, unit="case", disable=None):
+                has_news = True
+                if record.status == "failed":
+                    tables.failures[record.case_id] = record
+    except BaseException:
+        if has_news:
+            with suppress(OSError, PcaunetError):
+                tables.write()
+        raise
+    return tuple(skipped)
 
 
 def _default_heat_map(wanted: bool) -> list["Hook"]:
@@ -110,49 +127,6 @@ def _default_heat_map(wanted: bool) -> list["Hook"]:
     from pcaunet.inference.gradcam import GradCAM
 
     return [GradCAM()]
-
-
-class _Tables:
-    """The cohort's tables and index, from this run's cases and the case.json files of the others."""
-
-    def __init__(self, results: Results, cases: Sequence[Case], models: ModelSet, with_index: bool) -> None:
-        self.results, self.cases, self.models, self.with_index = results, cases, models, with_index
-        self.summaries: dict[str, CaseSummary] = {}
-
-    def add(self, record: CaseRecord) -> None:
-        self.summaries[record.case_id] = CaseSummary.parse(record.summary, f"the record of case {record.case_id}")
-
-    def find_due(self, cases: Sequence[Case]) -> list[CaseState]:
-        """Takes in the cases that are current, and returns the others."""
-        due = []
-        for state in self.results.states(cases):
-            if state.record and state.record.status == "ok":
-                self.add(state.record)
-            else:
-                due.append(state)
-        return due
-
-    def write(self) -> tuple[str, ...]:
-        """Returns the cases that have no current result yet."""
-        with self.results.writing_tables() as folder:
-            found, stale = dict(self.summaries), {}
-            others = [case for case in self.cases if case.case_id not in found and self.results.has_record(case)]
-            for state in self.results.states(others):
-                case_id = state.case.case_id
-                if state.record:
-                    found[case_id] = CaseSummary.parse(state.record.summary, f"the record of case {case_id}")
-                else:
-                    stale[case_id] = summarise_failure(case_id, _OUT_OF_DATE, self.models.models)
-            listed = found | stale
-            summaries = [listed[case.case_id] for case in self.cases if case.case_id in listed]
-            write_cohort_tables(summaries, folder)
-            if unfinished := tuple(case.case_id for case in self.cases if case.case_id not in found):
-                write_table(folder / _UNFINISHED, [{"case_id": case_id} for case_id in unfinished], ["case_id"])
-            if self.with_index:
-                from pcaunet.reporting.index import write_index
-
-                write_index(summaries, self.results.path, folder / "index.html")
-        return unfinished
 
 
 def _announce(predicted: Predicted, models: ModelSet, strays: Sequence[str]) -> None:
@@ -169,11 +143,12 @@ def _announce(predicted: Predicted, models: ModelSet, strays: Sequence[str]) -> 
         log.warning(
             "%d folders, such as %s, are of another cohort: kept, but not in the tables.", len(strays), strays[0]
         )
+    if predicted.skipped:
+        log.info("%d cases were current already, and were skipped.", len(predicted.skipped))
     log.info(
-        "%d of %d cases are done (%d were already), %d of them with warnings; %d failed. See %s.",
+        "%d of %d cases are done, %d of them with warnings; %d failed. See %s.",
         len(done),
         len(predicted.cases),
-        len(predicted.skipped),
         sum(bool(case.warnings) for case in done),
         len(predicted.failures),
         predicted.output / "cases.csv",
