@@ -2,7 +2,9 @@
 
     python benchmarks/detection_metrics.py DATA [--cases 150]
 
-The model-labelled maps are binary, so each candidate gets a seeded score. Both tools read the same files on one thread.
+The model-labelled maps are binary, so each candidate gets a seeded score. They are empty on every negative, which would
+make the AUROC trivial, so half of the cases get a seeded false positive too.
+Both tools read the same files on one thread.
 picai_eval compares arrays, so the labels are laid on by index, and cases whose sizes differ are left out.
 """
 
@@ -31,6 +33,8 @@ def write_scored_map(binary: Path, path: Path, random: np.random.Generator) -> N
     if box := volume.bounding_box():
         numbers, count = ndimage.label(volume.cropped(box).array, np.ones((3, 3, 3)))
         scored.cropped(box).array[:] = np.append(0, random.uniform(0.01, 1, count))[numbers]
+    if random.random() < 0.5:
+        scored.array[0, :8, :8] = random.uniform(0.01, 0.8)
     write_image(scored, path)
 
 

@@ -113,6 +113,7 @@ def test_the_command_writes_figures_a_table_and_plots_and_marks_what_they_rest_o
         (lambda case: (case / "gland.nii.gz").unlink(), "lacks gland"),
         (lambda case: (case / "detection_map.nii.gz").write_bytes(b""), "empty"),
         (lambda case: (case / "case.json").write_text("{"), "record"),
+        (lambda case: (case / "case.json").write_text('{"status": "failed", "message": "no DWI"}'), "no DWI"),
         (lambda case: write(MAPS["a"], case / "detection_map.mha"), "second detection_map"),
         (lambda case: (case.parent / "cases.csv").write_text("case_id,status,message\na,failed,no ADC"), "no ADC"),
     ],
@@ -182,8 +183,8 @@ def test_two_runs_are_compared_and_a_failure_in_either_gives_exit_1(run, tmp_pat
     done = run("-i", ours, "-r", reference, "--against", other, "--flat=probability", "-o", tmp_path / "both")
     metrics = json.loads((tmp_path / "both" / "metrics.json").read_bytes())
     assert done.exit_code == 1 and "case d in" in done.output
-    assert ranking(metrics["against"]) == (1 / 4, AP)
-    assert ranking(metrics["difference"]) == (1 / 2, 0)
+    assert ranking(metrics["against"]) == (1 / 4, 1 / 2)
+    assert ranking(metrics["difference"]) == (AUROC - 1 / 4, AP - 1 / 2)
 
 
 def test_only_the_chosen_label_values_count_as_lesion(run, tmp_path, ours):

@@ -7,10 +7,12 @@ from scipy import ndimage
 from scipy.special import expit, logit
 
 from pcaunet.evaluation.calibration import fit_calibration
+from pcaunet.evaluation.scoring import score_failure
 from pcaunet.geometry import Grid, Volume
 from pcaunet.inference.lesions import detect
 from pcaunet.model import Calibration
 from pcaunet.plan import DetectionPlan
+from pcaunet.scan import Labels
 
 PLAN = DetectionPlan()
 LESION = s_[2:5, 4:10, 4:10]
@@ -95,5 +97,5 @@ def test_reversed_candidates_still_give_a_rising_calibration():
 
 def test_too_few_held_out_candidates_give_no_calibration():
     scores = [scored(case, [0.9], [0.1, 0.2]) for case in range(10)]
-    assert fit_calibration(scores, ("0",)) is not None
+    assert fit_calibration([*scores, score_failure("x", "x", Labels(), False, "gone")], ("0",)).false_positives == 20
     assert fit_calibration([*scores[1:], scores[0].model_copy(update={"seen_in_training": True})], ("0",)) is None

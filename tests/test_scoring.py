@@ -89,7 +89,7 @@ def test_a_positive_without_an_outline_counts_for_the_diagnosis_alone():
 def test_a_failed_case_counts_as_the_wrong_diagnosis(positive):
     labels = Labels(lesion=mask(LESION) if positive else mask(), gland=mask(LESION))
     scores = [scored(0, [0.9]), scored(1), score_failure("2", "2", labels, None, "no prediction")]
-    assert (values(scores)["auroc"], values(scores)["ap"]) == (0.5, 0.5 if positive else 1)
+    assert (values(scores)["auroc"], values(scores)["ap"]) == (0.5, 0.5)
     assert "gland" not in summarise(scores).figures.get("dice", {})
 
 
@@ -193,3 +193,8 @@ def test_a_paired_comparison_finds_a_small_gain_that_the_intervals_hide():
     assert better.difference_from(better)["detection"]["auroc"]["p"] == 1
     with pytest.raises(PcaunetError, match="same cases"):
         better.difference_from(summarise(worse.scores[1:], bootstraps=200))
+
+
+def test_one_patient_gives_a_dice_without_an_interval():
+    scores = [score_case(scan, "one", Labels(gland=mask(LESION)), None, gland=mask(LESION)) for scan in "ab"]
+    assert summarise(scores).figures["dice"]["gland"] == {"value": 1, "low": None, "high": None, "two_sd": None}

@@ -17,7 +17,8 @@ _SLOPE_RANGE = (0.05, 20.0)
 
 def fit_calibration(scores: Sequence[CaseScore], folds: tuple[str, ...]) -> Calibration | None:
     """From uncalibrated out-of-fold candidates. None where there are too few."""
-    matches = [score.matches["lesion"] for score in scores if "lesion" in score.matches and not score.seen_in_training]
+    usable = [score for score in scores if score.failure is None and not score.seen_in_training]
+    matches = [score.matches["lesion"] for score in usable if "lesion" in score.matches]
     hits = [peak for own in matches for peak in own.hits]
     false_positives = [peak for own in matches for peak in own.false_positives]
     if min(len(hits), len(false_positives)) < FEWEST_OF_EACH:

@@ -91,11 +91,14 @@ def score_case(
 def score_failure(
     case_id: str, patient: str, labels: Labels, positive: bool | None, reason: str, *, simulated: bool = False
 ) -> CaseScore:
-    """A case with no prediction: every mask is empty, every lesion missed, and its diagnosis counts as wrong."""
+    """A case with no prediction: empty masks, every lesion missed, and on a negative one top-ranked false positive."""
     grid = next((volume.grid for volume in _labelled(labels)), Grid((1, 1, 1), (1.0, 1.0, 1.0)))
     empty = Volume(np.zeros(grid.shape_zyx, np.uint8), grid)
     score = score_case(case_id, patient, labels, positive, gland=empty, zones=empty, lesions=empty, detection_map=empty)
-    unknown = {"outputs": (), "case_score": None, "lesion_count": None}
+    # Failing on a negative must not pass for finding nothing there.
+    alarm = Matches(false_positives=(float(np.finfo(np.float32).max),))
+    wrong = {name: matches if matches.misses else alarm for name, matches in score.matches.items()}
+    unknown = {"outputs": (), "case_score": None, "lesion_count": None, "matches": wrong, "reported": wrong}
     return score.model_copy(update=unknown | {"failure": reason, "simulated": simulated})
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -118,14 +119,14 @@ def _score(folder: PredictionFolder, outputs: Sequence[str], case: Case) -> Case
     record = {}
     try:
         record = folder.record(case.case_id)
-        volumes = folder.read(case.case_id, outputs)
+        volumes = folder.read(case.case_id, outputs, record)
         own_grid = volumes[outputs[0]].grid
         # What pcaunet_predict wrote lies on the T2W's grid, where the labels belong.
         grid = own_grid if record else _common_grid(own_grid, case)
         labels = read_labels(case, grid)
         if grid is not own_grid:
             labels = replace(labels, warnings=(*labels.warnings, "prediction and reference were matched by position"))
-        placed = {name: volume.resampled(grid, "nearest") for name, volume in volumes.items()}
+        placed: dict[str, Any] = {name: volume.resampled(grid, "nearest") for name, volume in volumes.items()}
         score = score_case(case.case_id, case.patient, labels, case.cspca, **placed)
     except CaseError as error:
         labels = Labels()

@@ -86,7 +86,10 @@ def _operating_point(scores: Sequence[CaseScore], reference: str, weights: Array
 
 def _mean(values: Mapping[int, float], weights: Array) -> Array:
     own = weights[:, list(values)]
-    return _ratio(own @ list(values.values()), own.sum(axis=1))
+    means = _ratio(own @ list(values.values()), own.sum(axis=1))
+    if (own == own[:, :1]).all():  # One patient gives a value, but an interval of no width would be a false claim.
+        means[1:] = np.nan
+    return means
 
 
 def _ratio(above: Array, below: Array) -> Array:

@@ -40,7 +40,7 @@ def measure_overlap(predicted: Volume, reference: Volume) -> Overlap:
         directed = [_distances_mm(*pair, grid.spacing_mm[::-1]) for pair in (surfaces, surfaces[::-1])]
     else:
         # The worst that the image allows. Leaving the case out would reward a miss.
-        directed = [np.linalg.norm(grid.extent_mm, keepdims=True)]
+        directed = [np.array([np.linalg.norm(grid.extent_mm)])]
     shared = np.count_nonzero(predicted.array & reference.array)
     return Overlap(
         dice=2 * shared / (np.count_nonzero(predicted.array) + np.count_nonzero(reference.array)),
@@ -59,4 +59,4 @@ def _surface(mask: Array) -> Array:
 def _distances_mm(source: Array, target: Array, spacing_zyx_mm: tuple[float, ...]) -> Array:
     tree = KDTree(np.argwhere(target) * spacing_zyx_mm, leafsize=32, balanced_tree=False, compact_nodes=False)
     apart, _ = tree.query(np.argwhere(source & ~target) * spacing_zyx_mm)
-    return np.pad(apart, (0, np.count_nonzero(source & target)))
+    return np.append(apart, np.zeros(np.count_nonzero(source & target)))

@@ -48,11 +48,11 @@ def draw_curves(axes: Axes, curve: Curve, runs: Mapping[str, "Evaluation"], grou
         axes.legend(loc="lower left" if curve == "pr" else "lower right", fontsize="small")
 
 
-def save_figure(figure: Figure, path: Path, runs: Iterable["Evaluation"]) -> None:
+def save_figure(figure: Figure, path: Path | str, runs: Iterable["Evaluation"]) -> None:
     """With the runs' caveats above it, since a picture travels alone."""
     if caveats := "\n".join(dict.fromkeys(caveat for run in runs for caveat in run.caveats)):
         figure.suptitle(caveats, color="firebrick", fontsize="small")
-    with atomic(path) as partial:
+    with atomic(Path(path)) as partial:
         figure.savefig(partial, dpi=150, metadata={"Description": caveats})
 
 

@@ -84,10 +84,11 @@ class PredictionFolder:
         except (OSError, ValueError, TypeError) as error:
             raise CaseError(f"the prediction's record cannot be read: {error}", _PREDICT_AGAIN, path) from None
 
-    def read(self, case_id: str, outputs: Collection[str]) -> dict[str, Volume]:
-        # An earlier run may have left files behind, so the table is asked first.
-        if case_id in self.failed:
-            raise CaseError(f"its prediction failed: {self.failed[case_id].rstrip('.')}", _PREDICT_AGAIN)
+    def read(self, case_id: str, outputs: Collection[str], record: dict[str, Any]) -> dict[str, Volume]:
+        # An earlier run may have left files behind, so the status is asked first.
+        if record.get("status") == "failed" or case_id in self.failed:
+            message = str(record.get("message") or self.failed.get(case_id, ""))
+            raise CaseError(f"its prediction failed: {message.rstrip('.')}", _PREDICT_AGAIN)
         if case_id not in self.files:
             raise CaseError("there is no prediction", "Predict it, or take it out of the reference.")
         if missing := [output for output in outputs if output not in self.files[case_id]]:
