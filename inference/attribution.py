@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pcaunet.geometry import Array, Size, as_size
 from pcaunet.inference.hooks import MemberRun
@@ -21,6 +21,7 @@ from pcaunet.plan import ClassName, NetworkPlan
 Method = Literal["gradcam", "hirescam"]
 _PASS_BYTES = 2**31
 _KEPT_BYTES = 2**29
+_SMALL_FOR_TORCH = 20480
 _MAPS_PER_NODE = 9
 """About how many feature maps a block holds on to for the backward pass."""
 
@@ -51,6 +52,10 @@ class _AlignedTiling(Tiling):
         starts = {tuple(axis.start for axis in window[1:]) for window in Tiling(shape, tile, self.overlap).windows}
         corners = np.multiply(sorted(starts), self.stride_zyx)
         return [(slice(None), *map(slice, corner, corner + self.tile_zyx)) for corner in corners]
+
+    def tile_weights(self) -> Tensor:
+        """Steeper, so that a tile's outer quarter serves as a halo and has next to no say."""
+        return super().tile_weights() ** 2
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,7 @@ class Probe:
         channel = self.run.plan.classes.index(self.class_name)
 
         def tile_log_odds(tile: Tensor) -> Tensor:
-            return self.network.outputs.log_odds(self.network(tile[None]))[:, channel]
+            return self.network.outputs.log_odds(self._logits(tile[None]))[:, channel]
 
         return self.run.engine.tiling(inputs).run(tile_log_odds, self._tensor(inputs))[0].cpu().numpy()
 
@@ -139,7 +144,7 @@ class Probe:
     def _backward(self, tile: Tensor, seeds: Tensor, layer: str) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
         """The layer's features and gradient, and each part's gradient at the tile if the tile asks for one."""
         with self._watching(layer) as seen:
-            scores = self._raw_scores(self.network(tile))[0]
+            scores = self._raw_scores(self._logits(tile))[0]
         (features,) = seen
         targets = [features, tile] if tile.requires_grad else [features]
         gradient, to_inputs = torch.zeros_like(features), {}
@@ -151,6 +156,14 @@ class Probe:
                     to_inputs[part] = to_tile[0][0]
         return features.detach(), gradient, to_inputs
 
+    def _logits(self, tile: Tensor) -> Tensor:
+        with ExitStack() as hooks:
+            for module in self.network.modules():
+                if type(module) is nn.Conv3d and tile.is_cpu and torch.backends.mkldnn.is_available():
+                    hooks.enter_context(module.register_forward_pre_hook(_for_onednn))
+                    hooks.enter_context(module.register_forward_hook(lambda _module, _inputs, out: out.to_dense()))
+            return self.network(tile)
+
     def _raw_scores(self, logits: Tensor) -> Tensor:
         """Before a softmax, as in the paper. A zone's own channel means nothing without the other's."""
         outputs = self.network.outputs
@@ -159,7 +172,7 @@ class Probe:
     @torch.no_grad()
     def _features(self, tile: Tensor, layer: str) -> Tensor:
         with self._watching(layer) as seen:
-            self.network(tile)
+            self._logits(tile)
         return seen[0].detach()
 
     @contextmanager
@@ -181,6 +194,12 @@ class Probe:
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.tensor(array, dtype=torch.float32, device=self.run.engine.device)
+
+
+def _for_onednn(_module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """For one small tile, torch picks a convolution that is three times slower unless it is given oneDNN's layout."""
+    (features,) = inputs
+    return features.contiguous().to_mkldnn() if features.shape[:4].numel() <= _SMALL_FOR_TORCH else features
 
 
 def _bytes_per_voxel(plan: NetworkPlan) -> float:
