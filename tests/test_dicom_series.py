@@ -13,6 +13,7 @@ from dicom_builders import (
     adc_map,
     dwi,
     enhanced,
+    item,
     load,
     only_case,
     reasons,
@@ -27,6 +28,8 @@ from pydicom import dcmread, uid
 from pcaunet.cohort.case import Case, ReadOptions, Source
 from pcaunet.cohort.dicom.find import find_series, find_studies
 from pcaunet.cohort.dicom.pixels import read_stack
+from pcaunet.cohort.dicom.quick import read_elements
+from pcaunet.cohort.dicom.tags import DicomFile
 from pcaunet.errors import CaseError
 from pcaunet.geometry import Grid, Volume
 from pcaunet.plan import DiffusionPlan
@@ -182,7 +185,10 @@ def test_of_two_acquisitions_the_later_is_taken_with_its_own_maps(tmp_path):
 
 def test_a_calculated_image_at_another_b_is_replaced_whatever_its_name(tmp_path):
     save(tmp_path, slices(1, "a"), dwi(3), adc_map(4), dwi(5, "calc b1400", b_values=(1000,), **CALCULATED))
-    np.testing.assert_allclose(load(tmp_path).images["hbv"].array, signal(1400), rtol=1e-3)
+    scan, named = load(tmp_path), load(tmp_path, series={"hbv": "calc"})
+    np.testing.assert_allclose(scan.images["hbv"].array, signal(1400), rtol=1e-3)
+    assert [(one["series"], one["reason"][:17]) for one in scan.provenance["passed_over"]] == [(5, "it is at b = 1000")]
+    assert named.high_b == 1000 and "at b = 1000, is used" in named.warnings[0]
     assert load(tmp_path, plan=DiffusionPlan(high_b=1000)).provenance["hbv"]["series"] == 5
 
 
@@ -198,6 +204,34 @@ def test_an_adc_map_inside_the_dwi_series(tmp_path):
     scan = load(tmp_path)
     np.testing.assert_array_equal(scan.images["adc"].array, ADC + 9)
     np.testing.assert_allclose(scan.images["hbv"].array, signal(1400), rtol=1e-3)
+
+
+def test_a_map_with_a_weighted_images_tags_is_no_high_b_image(tmp_path):
+    save(tmp_path, slices(1, "a"), dwi(3, "DWI for ADC"), slices(4, "ADC", ADC, DWI_GRID, DiffusionBValue=1400))
+    study = only_case(tmp_path).dicom
+    assert study.chosen_series() == {"t2w": [1], "dwi": [3], "adc": [4], "hbv": []}
+
+
+@pytest.mark.parametrize("syntax", [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian])
+def test_the_quick_reader_agrees_with_pydicom_around_nested_sequences(tmp_path, syntax):
+    frame = slices(1, "Prostata übersicht", SpecificCharacterSet="ISO_IR 192", ImageComments="x" * 9000)[0]
+    frame.ReferencedImageSequence = [item(SeriesNumber=5, ReferencedImageSequence=[item(Rows=1)]), item(Rows=2)]
+    frame.IconImageSequence = [item(Rows=3, BitsAllocated=16, PixelData=b"icon")]
+    for element in frame.iterall():
+        if element.VR == "SQ":
+            element.is_undefined_length = element.value[0].is_undefined_length_sequence_item = True
+    [path] = save(tmp_path, [frame], syntax=syntax)
+    ours, theirs = read_elements(path, pixels=True), dcmread(path)
+    assert {tag for tag in ours if tag >> 16 > 2} == set(theirs.keys())
+    assert all(ours[tag][1] == (raw.value or b"") for tag, raw in theirs.items() if raw.is_raw)
+    assert DicomFile(path).tags.free_text("SeriesDescription") == "Prostata übersicht"
+
+
+def test_a_last_slice_with_half_a_header_is_not_lost_in_silence(tmp_path):
+    path = save(tmp_path, slices(1, "a"))[-1]
+    whole = path.read_bytes()
+    path.write_bytes(whole[: whole.index(b"\x28\x00\x02\x00US")])
+    assert "1 of the DICOM files" in load(tmp_path, ["t2w"]).warnings[0]
 
 
 def test_the_user_can_name_a_series_that_the_tags_reject(tmp_path):

@@ -31,4 +31,4 @@ def geometric_mean(images: Sequence[Array]) -> Array:
     if len(images) == 1:
         return images[0]
     with np.errstate(divide="ignore"):
-        return np.exp(sum(np.log(np.maximum(image, 0)) for image in images) / np.float32(len(images)))
+        return np.exp(sum(np.log(np.maximum(image, 0), dtype=np.float32) for image in images) / np.float32(len(images)))

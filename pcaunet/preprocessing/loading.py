@@ -11,6 +11,7 @@ import numpy as np
 
 from pcaunet.cohort.b_values import is_same_b
 from pcaunet.cohort.case import Case
+from pcaunet.cohort.dicom.study import DicomStudy, PassedOver
 from pcaunet.errors import CaseError
 from pcaunet.geometry import Volume
 from pcaunet.plan import DiffusionPlan
@@ -43,7 +44,8 @@ def load_scan(case: Case, channels: Sequence[Channel], diffusion: DiffusionPlan)
     if "hbv" in channels:
         images["hbv"], high_b = loader.high_b()
     if case.dicom:
-        loader.provenance["passed_over"] = [series.model_dump() for series in case.dicom.passed_over]
+        loader.provenance["chosen"] = case.dicom.chosen_series()
+        loader.provenance["passed_over"] = [series.model_dump() for series in loader.passed_over(case.dicom)]
     warnings = tuple(dict.fromkeys(loader.warnings))
     return Scan(case_id=case.case_id, images=images, warnings=warnings, provenance=loader.provenance, high_b=high_b)
 
@@ -91,13 +93,14 @@ class _Loader:
         return self._read(image)
 
     def adc(self) -> Volume:
-        if self._offer.can_fit and (self.plan.adc_source == "fitted" or self._offer.adc is None):
+        is_fitted = self.plan.adc_source == "fitted" and not self._is_named("adc")
+        if self._offer.can_fit and (is_fitted or self._offer.adc is None):
             self.provenance["adc"] = {"made": "fitted", **self._fit_record()}
             return self._fit.adc
         if self._offer.adc is None:
             raise self._missing("ADC", "an adc image, or dwi with at least two b-values")
         if self.plan.adc_source == "fitted":
-            self.warnings.append("ADC cannot be fitted as the plan has it, for lack of b-values; the given map is used")
+            self.warnings.append("ADC cannot be fitted as the plan has it; the given map is used")
         adc, unit = self._given_adc(self._offer.adc)
         self.provenance["adc"] = {"made": "given", "unit": unit, **self._offer.adc.record()}
         return adc
@@ -106,12 +109,13 @@ class _Loader:
         """The image and its b-value."""
         wanted, offer = self.plan.high_b, self._offer
         given = offer.given_high_b(wanted)
-        if offer.can_fit and (self.plan.hbv_source == "synthesised" or given is None):
+        may_make = not self._is_named("hbv")
+        if may_make and offer.can_fit and (self.plan.hbv_source == "synthesised" or given is None):
             self.provenance["hbv"] = {"made": "synthesised", "b_value": wanted, **self._fit_record()}
             return self._fit.at(wanted), wanted
         # Going down in b would amplify noise, most of all in fluid.
         lower = [image for image in (*offer.high_b, *offer.dwi.values()) if _is_below(image, wanted)]
-        if given is None and offer.adc and lower:
+        if may_make and given is None and offer.adc and lower:
             return self._extrapolated(max(lower, key=lambda image: image.b_value or 0.0), offer.adc), wanted
         image = given or min(offer.high_b, key=lambda image: abs((image.b_value or np.inf) - wanted), default=None)
         if image is None:
@@ -119,11 +123,31 @@ class _Loader:
         if given is None or self.plan.hbv_source == "synthesised":
             found = "an unknown b-value" if image.b_value is None else f"b = {image.b_value:g}"
             self.warnings.append(
-                f"the high-b image cannot be synthesised at the plan's b = {wanted:g} s/mm², for lack of b-values; "
+                f"the high-b image cannot be synthesised at the plan's b = {wanted:g} s/mm²; "
                 f"the given image, at {found}, is used"
             )
         self.provenance["hbv"] = {"made": "given", **image.record()}
         return self._read_diffusion(image), image.b_value
+
+    def passed_over(self, study: DicomStudy) -> list[PassedOver]:
+        """With the maps that suited the study but not the plan."""
+        read = {image.stack.series for image in self._volumes if image.stack}
+        unused = [(study.adc, "the plan fits ADC")] * ("adc" in self.channels)
+        for stack in study.high_b * ("hbv" in self.channels):
+            at = "" if stack.b_value is None else f"it is at b = {stack.b_value:g}, and "
+            unused.append((stack, f"{at}high-b is {self.provenance['hbv']['made']} for b = {self.plan.high_b:g}"))
+        return [
+            *study.passed_over,
+            *(
+                PassedOver(series=one.series, description=one.description, reason=reason)
+                for one, reason in unused
+                if one and one.series not in read
+            ),
+        ]
+
+    def _is_named(self, channel: Channel) -> bool:
+        """A series that the user names is used as it is."""
+        return self.case.dicom is not None and channel in self.case.options.series
 
     def _extrapolated(self, start: Image, adc_image: Image) -> Volume:
         signal, (adc, _) = self._read_diffusion(start), self._given_adc(adc_image)

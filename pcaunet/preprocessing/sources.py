@@ -64,9 +64,9 @@ def diffusion_images(case: Case) -> DiffusionImages:
     if "hbv" in case.images:
         high_b = [_from_source(case.images["hbv"])]
     else:
-        is_named = "hbv" in case.options.series
+        is_named = study is not None and "hbv" in case.options.series
         high_b = [replace(_from_stack(stack), is_named=is_named) for stack in (study.high_b if study else ())]
-        high_b += [image for b_value, image in by_b.items() if b_value >= LOWEST_HIGH_B]
+        high_b += [image for b_value, image in by_b.items() if b_value >= LOWEST_HIGH_B and not is_named]
     return DiffusionImages(_given(case.images.get("adc"), study and study.adc), tuple(high_b), by_b)
 
 

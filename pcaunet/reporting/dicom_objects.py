@@ -11,7 +11,7 @@ from pydicom.sr.coding import Code
 from pcaunet.cohort.dicom.frames import Frame, lay_out
 from pcaunet.cohort.dicom.structures import MAKER
 from pcaunet.cohort.dicom.study import Stack
-from pcaunet.cohort.dicom.tags import Tags, read_dataset, reading
+from pcaunet.cohort.dicom.tags import DicomFile, reading
 from pcaunet.geometry import Array, Grid
 
 PROSTATE = Code("41216001", "SCT", "Prostate")
@@ -52,11 +52,11 @@ class SourceSeries:
         headers, frames = {}, []
         for path in stack.files():
             with reading(path):
-                headers[path] = header = read_dataset(path)
-                frame_tags = Tags.of_file(header).of_frames(header)
+                source = DicomFile(path)
+                headers[path], frame_tags = source.dataset, source.frames()
                 frames += [Frame.read(frame_tags[index], path, index) for file, index in stack.frames if file == path]
             for keyword in _MAY_BE_EMPTY:
-                header.setdefault(keyword, None)
+                headers[path].setdefault(keyword, None)
         layout = lay_out([frame for frame in frames if frame], stack.name)
         return cls(layout.grid, [(headers[at[0].file], at[0].index) if at else None for at in layout.slices])
 

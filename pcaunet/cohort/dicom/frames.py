@@ -17,10 +17,10 @@ _POSITION_TOLERANCE = 0.1
 """Of the slice spacing; scanners round positions."""
 _MOST_MISSING_SHARE = 0.15
 _PRIVATE_B_VALUES = (
-    ("SIEMENS", "SIEMENS MR HEADER", 0x0019100C, "IS"),
-    ("PHILIPS", "PHILIPS IMAGING DD 001", 0x20011003, "FL"),
-    ("GE", "GEMS_PARM_01", 0x00431039, "IS"),
-    ("UIH", "IMAGE PRIVATE HEADER", 0x00651009, "FD"),
+    ("SIEMENS", b"SIEMENS MR HEADER", 0x0019100C, "IS"),
+    ("PHILIPS", b"PHILIPS IMAGING DD 001", 0x20011003, "FL"),
+    ("GE", b"GEMS_PARM_01", 0x00431039, "IS"),
+    ("UIH", b"IMAGE PRIVATE HEADER", 0x00651009, "FD"),
 )
 _B_IN_TEXT = (("SequenceName", re.compile(r"_b(\d+)(?![\d_])")), ("ImageComments", re.compile(r"\bb ?= ?(\d+)")))
 """Siemens and Canon."""

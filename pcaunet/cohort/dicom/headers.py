@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pydicom.uid import MRImageStorage
+
 from pcaunet.cohort.case import ReadOptions
 from pcaunet.cohort.dicom.choice import is_named
 from pcaunet.cohort.dicom.frames import Frame
-from pcaunet.cohort.dicom.series import Protocol, Series, assemble, classify
+from pcaunet.cohort.dicom.series import NEITHER, Protocol, Series, assemble, classify
 from pcaunet.cohort.dicom.structures import MODALITIES, StructureFile
-from pcaunet.cohort.dicom.tags import Tags, read_dataset, reading, starts_as_dicom
+from pcaunet.cohort.dicom.tags import DicomFile, reading, starts_as_dicom
 from pcaunet.cohort.folders import is_our_output
 from pcaunet.errors import CaseError
 
@@ -51,33 +53,34 @@ class Headers:
         return self
 
     def _add(self, path: Path) -> None:
-        dataset = read_dataset(path)
-        tags = Tags.of_file(dataset)
+        file = DicomFile(path)
+        tags = file.tags
         if tags.has("DirectoryRecordSequence"):
             return
-        if not tags.text("SeriesInstanceUID"):
+        is_cut_short = tags.text("SOPClassUID") == MRImageStorage and not tags.has("BitsAllocated")
+        if is_cut_short or not tags.text("SeriesInstanceUID"):
             self.damaged.append(path)
             return
         key = (path.parent, tags.text("PatientID"), tags.text("StudyInstanceUID"))
         holding = self.holdings.setdefault(key, Holding(*key))
         if tags.text("Modality") in MODALITIES:
-            holding.structures.append(StructureFile.read(dataset, path, Protocol.read(dataset, tags, None)))
+            holding.structures.append(StructureFile.read(file.dataset, path, Protocol.read(tags, None)))
             return
-        for index, frame_tags in enumerate(tags.of_frames(dataset)):
+        for index, frame_tags in enumerate(file.frames()):
             frame = Frame.read(frame_tags, path, index)
-            protocol = Protocol.read(dataset, frame_tags, frame)
+            protocol = Protocol.read(frame_tags, frame)
             kind, reason = classify(protocol)
             piece = holding.pieces.setdefault(protocol, Series(protocol, kind, [], reason))
             if frame and (self.keeps_all or self._may_be_chosen(piece, frame)):
                 piece.frames.append(frame)
                 holding.instances.add((protocol.number, tags.number("InstanceNumber")))
             if kind in ("adc", "dwi") and len(piece.frames) == 1:
-                sources = dataset.get("SourceImageSequence") or ()
+                sources = file.items("SourceImageSequence")
                 piece.sources.update(item.get("ReferencedSOPInstanceUID") for item in sources)
 
     def _may_be_chosen(self, piece: Series, frame: Frame) -> bool:
         is_wanted = any(is_named(piece.protocol, choice) for choice in self.options.series.values())
-        return piece.kind != "other" or is_wanted or (frame.b_value == 0 and piece.reason.startswith("neither"))
+        return piece.kind != "other" or is_wanted or (frame.b_value == 0 and piece.reason == NEITHER)
 
 
 def series_of(holdings: list[Holding]) -> list[Series]:
@@ -96,7 +99,10 @@ def _files(folder: Path) -> Iterator[Path]:
         if here != folder and is_our_output(names):  # Or an exported SEG would become its own study's label.
             folders.clear()
             continue
-        above = {path.resolve() for path in (here, *here.parents)}
-        folders[:] = sorted(name for name in folders if name[0] != "." and (here / name).resolve() not in above)
+        folders[:] = sorted(name for name in folders if name[0] != "." and not _leads_back(here / name))
         paths = (here / name for name in sorted(names) if name[0] != ".")
         yield from (path for path in paths if path.is_file() or path.is_symlink())
+
+
+def _leads_back(folder: Path) -> bool:
+    return folder.is_symlink() and any(map(folder.samefile, folder.parents))

@@ -10,7 +10,7 @@ import numpy as np
 from pcaunet.cohort.case import ReadOptions, Structure
 from pcaunet.cohort.dicom.outlines import Outline, regions, segments
 from pcaunet.cohort.dicom.study import DicomStudy
-from pcaunet.cohort.dicom.tags import read_dataset, reading
+from pcaunet.cohort.dicom.tags import DicomFile, reading
 from pcaunet.errors import CaseError
 from pcaunet.geometry import Array, Grid, Volume
 from pcaunet.scan import PZ, TZ
@@ -74,11 +74,11 @@ def _read_file(
     path: Path, options: ReadOptions, grid: Grid | None, sole: Structure | None
 ) -> tuple[dict[Structure, Array], Grid | None]:
     with reading(path):
-        dataset = read_dataset(path, pixels=True)
-        read_outlines = {"SEG": segments, "RTSTRUCT": regions}.get(dataset.get("Modality"))
+        file = DicomFile(path, pixels=True)
+        read_outlines = {"SEG": segments, "RTSTRUCT": regions}.get(file.tags.text("Modality"))
         if read_outlines is None:
             raise CaseError("this file is neither a DICOM SEG nor an RTSTRUCT", "Name the file with the labels.", path)
-        outlines = read_outlines(dataset, path, grid)
+        outlines = read_outlines(file, grid)
         structures = [structure_of(outline.names, options.structures) for outline in outlines]
         if structures == [None]:
             structures = [sole]

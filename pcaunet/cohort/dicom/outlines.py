@@ -10,7 +10,7 @@ from pydicom import Dataset
 
 from pcaunet.cohort.dicom.frames import Frame
 from pcaunet.cohort.dicom.pixels import stored_values
-from pcaunet.cohort.dicom.tags import Tags
+from pcaunet.cohort.dicom.tags import DicomFile, Tags
 from pcaunet.cohort.header import check_size
 from pcaunet.geometry import Array, Grid, Volume
 
@@ -28,12 +28,12 @@ class Outline:
     """Gives a Boolean mask in the planes that it was drawn in, or None if it is empty."""
 
 
-def segments(dataset: Dataset, path: Path, grid: Grid | None) -> list[Outline]:
-    all_tags = Tags.of_file(dataset).of_frames(dataset)
+def segments(file: DicomFile, grid: Grid | None) -> list[Outline]:
+    dataset, path, all_tags = file.dataset, file.path, file.frames()
     frames = [frame for index, tags in enumerate(all_tags) if (frame := Frame.read(tags, path, index))]
     if len(frames) < len(all_tags):
         raise ValueError("its frames have no position in the patient")
-    stored, plane = stored_values(dataset, path), frames[0].plane
+    stored, plane = stored_values(file), frames[0].plane
     heights_mm = np.array([frame.position_mm for frame in frames]) @ plane.axes[:, 2]
     stated = [all_tags[0].number("SpacingBetweenSlices"), grid and _step_along(grid, plane.axes[:, 2])]
     step_mm = _step_mm(heights_mm, [*stated, all_tags[0].number("SliceThickness")])
@@ -60,7 +60,8 @@ def segments(dataset: Dataset, path: Path, grid: Grid | None) -> list[Outline]:
     return outlines
 
 
-def regions(dataset: Dataset, path: Path, grid: Grid | None) -> list[Outline]:
+def regions(file: DicomFile, grid: Grid | None) -> list[Outline]:
+    dataset, path = file.dataset, file.path
     contours = {item.ReferencedROINumber: item.get("ContourSequence") for item in dataset.get("ROIContourSequence", ())}
     return [
         Outline((item.get("ROIName") or "",), partial(_filled, contours.get(item.ROINumber) or (), path, grid))
@@ -73,7 +74,7 @@ def _filled(contours: Sequence[Dataset], path: Path, scan: Grid | None) -> Volum
     from skimage.measure import grid_points_in_poly
 
     closed = [contour for contour in contours if contour.ContourGeometricType.startswith("CLOSED")]
-    polygons = [np.reshape(Tags.of_file(contour).numbers("ContourData"), (-1, 3)) for contour in closed]
+    polygons = [np.reshape(Tags.of(contour).numbers("ContourData"), (-1, 3)) for contour in closed]
     if not (polygons := [polygon for polygon in polygons if polygon.size]):
         return None
     grid = _drawing_grid(polygons, scan)

@@ -8,17 +8,28 @@ import numpy as np
 import SimpleITK as sitk
 from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
-from pydicom.pixels import pixel_array
+from pydicom.pixels import get_decoder, pixel_array
 
 from pcaunet.cohort.b_values import geometric_mean
 from pcaunet.cohort.dicom.frames import Frame, Layout, lay_out
 from pcaunet.cohort.dicom.study import Stack
-from pcaunet.cohort.dicom.tags import Tags, read_dataset, reading
+from pcaunet.cohort.dicom.tags import DicomFile, Tags, reading
 from pcaunet.cohort.header import check_size, checked_grid
 from pcaunet.cohort.images import cleaned
 from pcaunet.errors import CaseError
 from pcaunet.geometry import Array, Volume
 
+_PLAIN = (uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian)
+_PIXEL_LAYOUT = {
+    "number_of_frames": ("NumberOfFrames", 1),
+    "rows": ("Rows", 0),
+    "columns": ("Columns", 0),
+    "samples_per_pixel": ("SamplesPerPixel", 1),
+    "bits_allocated": ("BitsAllocated", 0),
+    "bits_stored": ("BitsStored", 0),
+    "pixel_representation": ("PixelRepresentation", 0),
+}
+"""pydicom's name for each, its keyword and its default."""
 _NEEDS_GDCM = (uid.JPEGLossless, uid.JPEGLosslessSV1, uid.JPEGExtended12Bit)
 
 
@@ -47,9 +58,8 @@ def _read_frames(stack: Stack) -> tuple[Layout, dict[Frame, Array]]:
     images = {}
     for path, wanted in indices.items():
         with reading(path):
-            dataset = read_dataset(path, pixels=True)
-            frame_tags = Tags.of_file(dataset).of_frames(dataset)
-            stored = stored_values(dataset, path, len(stack.frames))
+            file = DicomFile(path, pixels=True)
+            frame_tags, stored = file.frames(), stored_values(file, len(stack.frames))
             for index in wanted:
                 frame = Frame.read(frame_tags[index], path, index)
                 if frame is None:
@@ -63,16 +73,24 @@ def _rescaled(stored: Array, tags: Tags) -> Array:
     slope, intercept = tags.number("RescaleSlope"), tags.number("RescaleIntercept")
     if slope is None:
         slope, intercept = tags.number("RealWorldValueSlope"), tags.number("RealWorldValueIntercept")
-    return stored.astype(np.float32) * np.float32(slope or 1) + np.float32(intercept or 0)
+    is_plain = slope in (None, 0, 1) and not intercept
+    return stored if is_plain else stored.astype(np.float32) * np.float32(slope or 1) + np.float32(intercept or 0)
 
 
-def stored_values(dataset: Dataset, path: Path, slices: int = 1) -> Array:
+def stored_values(file: DicomFile, slices: int = 1) -> Array:
     """By frame, row and column. `slices` is how many the whole volume will have, for the size limit."""
-    shape = (int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns)
-    check_size((dataset.Columns, dataset.Rows, max(shape[0], slices)), path)
-    if dataset.file_meta.TransferSyntaxUID in _NEEDS_GDCM:
-        return _decoded_by_gdcm(dataset).reshape(shape)
-    return pixel_array(dataset).reshape(shape)
+    tags = file.tags
+    layout = {name: int(tags.number(keyword) or default) for name, (keyword, default) in _PIXEL_LAYOUT.items()}
+    shape = layout["number_of_frames"], layout["rows"], layout["columns"]
+    check_size((shape[2], shape[1], max(shape[0], slices)), file.path)
+    if tags.text("TransferSyntaxUID") in _PLAIN and tags.has("PixelData"):
+        options = {"pixel_keyword": "PixelData", "photometric_interpretation": "MONOCHROME2", **layout}
+        array, _ = get_decoder(uid.ExplicitVRLittleEndian).as_array(tags.raw("PixelData"), **options)
+    elif file.dataset.file_meta.TransferSyntaxUID in _NEEDS_GDCM:
+        array = _decoded_by_gdcm(file.dataset)
+    else:
+        array = pixel_array(file.dataset)
+    return array.reshape(shape)
 
 
 def _decoded_by_gdcm(dataset: Dataset) -> Array:

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Literal
 
-from pydicom import Dataset
-
 from pcaunet.cohort.b_values import cluster_b_values
 from pcaunet.cohort.dicom.frames import Frame, Layout, lay_out
 from pcaunet.cohort.dicom.study import PassedOver, Stack, series_name
@@ -16,6 +14,7 @@ from pcaunet.cohort.dicom.tags import Tags
 from pcaunet.errors import CaseError
 
 Kind = Literal["t2w", "adc", "dwi", "other"]
+NEITHER = "neither T2- nor diffusion-weighted"
 _FEWEST_SLICES = 3
 _SHORTEST_T2_ECHO_MS, _SHORTEST_T2_REPETITION_MS = 60, 900
 _REJECTED_TYPES = {
@@ -53,7 +52,7 @@ class Protocol:
     """Whether the frames have a b-value above 0. Philips and GE write 0 into every series."""
 
     @classmethod
-    def read(cls, dataset: Dataset, tags: Tags, frame: Frame | None) -> "Protocol":
+    def read(cls, tags: Tags, frame: Frame | None) -> "Protocol":
         number = tags.number("SeriesNumber")
         enhanced = {
             "SE": tags.text("EchoPulseSequence") in ("SPIN", "BOTH"),
@@ -64,13 +63,10 @@ class Protocol:
             "3D": tags.text("MRAcquisitionType") == "3D",
             "COLOUR": (tags.number("SamplesPerPixel") or 1) > 1 or "PALETTE" in tags.text("PhotometricInterpretation"),
         }
-        description = tags.text("SeriesDescription") or tags.text("ProtocolName")
-        if not description.isascii():
-            description = str(dataset.get("SeriesDescription") or dataset.ProtocolName)
         return cls(
             uid=tags.text("SeriesInstanceUID"),
             number=None if number is None else int(number),
-            description=description,
+            description=tags.free_text("SeriesDescription") or tags.free_text("ProtocolName"),
             started=tags.text("SeriesDate") + tags.text("SeriesTime"),
             frame_of_reference=tags.text("FrameOfReferenceUID"),
             modality=tags.text("Modality"),
@@ -105,7 +101,7 @@ def classify(protocol: Protocol) -> tuple[Kind, str]:
     if reasons:
         return "other", reasons[0]
     is_acquired = "TRACEW" in types or ("ORIGINAL" in types and protocol.is_weighted)
-    if any("ADC" in word for word in types) or (not is_acquired and _is_named_adc(protocol)):
+    if _is_typed_adc(protocol) or (not is_acquired and _is_named_adc(protocol)):
         return "adc", ""
     if protocol.is_weighted or "DIFFUSION" in types or ("EP" in sequence and "GR" not in sequence):
         return "dwi", ""
@@ -117,7 +113,11 @@ def classify(protocol: Protocol) -> tuple[Kind, str]:
         is_t2 = protocol.echo_ms >= _SHORTEST_T2_ECHO_MS and protocol.repetition_ms >= _SHORTEST_T2_REPETITION_MS
     else:
         is_t2 = "T2" in types or "t2" in protocol.words
-    return ("t2w", "") if is_t2 else ("other", "neither T2- nor diffusion-weighted")
+    return ("t2w", "") if is_t2 else ("other", NEITHER)
+
+
+def _is_typed_adc(protocol: Protocol) -> bool:
+    return any("ADC" in word for word in protocol.image_type)
 
 
 def _is_named_adc(protocol: Protocol) -> bool:
@@ -191,16 +191,24 @@ def assemble(pieces: Sequence[Series]) -> Iterator[Series]:
     is_diffusion = any(piece.kind == "dwi" for piece in pieces)
     parts: dict[tuple[object, ...], Series] = {}
     for piece in pieces:
-        # By its own tags, the b = 0 image of a Philips DWI is a T2W.
-        is_unweighted = is_diffusion and (piece.kind == "t2w" or piece.reason.startswith("neither"))
-        kind, reason = ("dwi", "") if is_unweighted else (piece.kind, piece.reason)
+        kind, reason = ("dwi", "") if is_diffusion and _may_be_unweighted(piece) else (piece.kind, piece.reason)
         key = (kind, reason, piece.protocol.echo_ms if kind == "t2w" else None)
         part = parts.setdefault(key, Series(piece.protocol, kind, [], reason))
         part.frames += piece.frames
         part.sources |= piece.sources
     for part in parts.values():
         frames, reason = _usable_frames(part)
-        yield Series(part.protocol, part.kind, frames, part.reason or reason, part.sources)
+        # Some scanners give a map the tags of the image that it was made from; one b-value tells it from a DWI.
+        is_map = part.kind == "dwi" and len(part.by_b) == 1 and "TRACEW" not in part.protocol.image_type
+        kind = "adc" if is_map and _is_named_adc(part.protocol) else part.kind
+        yield Series(part.protocol, kind, frames, part.reason or reason, part.sources)
+
+
+def _may_be_unweighted(piece: Series) -> bool:
+    """On its own, a DWI's b = 0 image can pass for something else: Philips gives it a T2W's tags."""
+    types = piece.protocol.image_type
+    is_adc_by_name = piece.kind == "adc" and "ORIGINAL" in types and not _is_typed_adc(piece.protocol)
+    return piece.kind == "t2w" or is_adc_by_name or piece.reason == NEITHER
 
 
 def _usable_frames(series: Series) -> tuple[list[Frame], str]:

@@ -63,6 +63,11 @@ class DicomStudy(Document):
         stacks = (self.t2w, self.adc, *self.dwi, *self.high_b)
         return list(dict.fromkeys(file for stack in stacks if stack for file in stack.files()))
 
+    def chosen_series(self) -> dict[str, list[int | None]]:
+        """Their numbers by role, whether or not a model needs them."""
+        roles = {"t2w": (self.t2w,), "dwi": self.dwi, "adc": (self.adc,), "hbv": self.high_b}
+        return {role: list(dict.fromkeys(one.series for one in some if one)) for role, some in roles.items()}
+
     def label_files(self) -> list[Path]:
         return list(self.structures)
 

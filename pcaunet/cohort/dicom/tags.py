@@ -1,22 +1,24 @@
 """Reading DICOM attributes, the same way from classic files and from the frames of enhanced ones.
 
-pydicom parses the files. Values are taken from its raw elements, because converting them through its value classes
+Values are taken from the raw elements, because converting them through pydicom's value classes
 costs more than parsing, and warns about each small fault that anonymisers leave.
 """
 
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
 
 import pydicom
 from pydicom import Dataset
-from pydicom.datadict import dictionary_has_tag, dictionary_VR, tag_for_keyword
+from pydicom.charset import convert_encodings, decode_bytes
+from pydicom.datadict import dictionary_has_tag, dictionary_VR, keyword_dict
 from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
+from pydicom.valuerep import TEXT_VR_DELIMS
 
+from pcaunet.cohort.dicom.quick import Elements, read_elements
 from pcaunet.errors import CaseError
 
 _BINARY_FORMATS = {"US": "H", "SS": "h", "UL": "I", "SL": "i", "FL": "f", "FD": "d"}
@@ -25,7 +27,8 @@ _BARE_STARTS = (
     b"\x02\x00\x01\x00",
     *(b"\x08\x00%c\x00" % tag for tag in (0, 1, 5, 8, 0x12, 0x16)),
 )
-_tag = cache(tag_for_keyword)
+_ABSENT = (b"", b"")
+_tag = keyword_dict.__getitem__
 
 # Their warnings quote the values that they dislike, such as a patient's name. catch_warnings is not thread-safe.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"(pydicom|highdicom)\.")
@@ -50,89 +53,122 @@ def reading(path: Path) -> Iterator[None]:
         raise CaseError(f"the DICOM file is damaged or cut short: {detail}", "Export it again.", path) from error
 
 
-def read_dataset(path: Path, *, pixels: bool = False) -> Dataset:
-    dataset = pydicom.dcmread(path, stop_before_pixels=not pixels, force=True)
-    if pixels and "TransferSyntaxUID" not in dataset.file_meta:
-        implicit, _ = dataset.original_encoding
-        dataset.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian if implicit else ExplicitVRLittleEndian
-    return dataset
-
-
 class Tags:
-    def __init__(self, elements: dict[int, Any]) -> None:
-        self._elements = elements
+    def __init__(self, elements: Elements, byte_order: str = "<") -> None:
+        self._elements, self._byte_order = elements, byte_order
 
     @classmethod
-    def of_file(cls, dataset: Dataset) -> "Tags":
-        elements = _elements(dataset)
-        for item in dataset.get("MRDiffusionSequence") or ():
-            elements |= _elements(item)
-        return cls(elements)
+    def of(cls, dataset: Dataset) -> "Tags":
+        return cls(_elements(dataset), ">" if dataset.original_encoding[1] is False else "<")
 
-    def of_frames(self, dataset: Dataset) -> list["Tags"]:
-        """Each frame's own functional groups, over the shared ones, over the file's attributes."""
-        if not self.has("PerFrameFunctionalGroupsSequence"):
-            return [self]
-        shared = self._elements.copy()
-        for groups in dataset.get("SharedFunctionalGroupsSequence") or ():
-            shared |= _flattened(groups)
-        return [Tags(shared | _flattened(groups)) for groups in dataset.PerFrameFunctionalGroupsSequence]
+    def overlaid(self, items: Iterable[Dataset]) -> "Tags":
+        elements = self._elements.copy()
+        for item in items:
+            elements |= _elements(item)
+        return Tags(elements, self._byte_order)
 
     def has(self, keyword: str) -> bool:
         return _tag(keyword) in self._elements
 
+    def raw(self, keyword: str) -> bytes:
+        return self._elements.get(_tag(keyword), _ABSENT)[1]
+
     def text(self, keyword: str) -> str:
-        return self._text(_tag(keyword) or 0)
+        """For codes and numbers, which are ASCII."""
+        return self._elements.get(_tag(keyword), _ABSENT)[1].decode("latin-1").strip(" \0")
+
+    def free_text(self, keyword: str) -> str:
+        if (text := self.text(keyword)).isascii() and text.isprintable():
+            return text
+        encodings = convert_encodings(self.text("SpecificCharacterSet").split("\\"))
+        return decode_bytes(self.raw(keyword), encodings, TEXT_VR_DELIMS).strip(" \0")
 
     def words(self, keyword: str) -> frozenset[str]:
-        return frozenset(word.strip() for word in self.text(keyword).upper().split("\\")) - {""}
+        return _words(self.raw(keyword))
 
     def numbers(self, keyword: str) -> tuple[float, ...]:
-        tag = _tag(keyword) or 0
-        return self._numbers(tag, _representation(tag))
+        tag = _tag(keyword)
+        return _numbers(self._elements[tag], _representation(tag), self._byte_order) if tag in self._elements else ()
 
     def number(self, keyword: str) -> float | None:
         return next(iter(self.numbers(keyword)), None)
 
-    def private_number(self, vendor: str, creator: str, tag: int, representation: str) -> float | None:
+    def private_number(self, vendor: str, creator: bytes, tag: int, representation: str) -> float | None:
         """`tag` is its usual place. Its block may have moved, and anonymisers may have removed the block's creator."""
-        group, element = tag & 0xFFFF0000, tag & 0xFF
-        blocks = [block for block in range(0x10, 0x14) if self._text(group | block).upper() == creator]
-        if not blocks and vendor not in self.text("Manufacturer").upper():
-            return None
-        return next(iter(self._numbers(group | blocks[0] << 8 | element if blocks else tag, representation)), None)
-
-    def _text(self, tag: int) -> str:
-        value = getattr(self._elements.get(tag), "value", None)
-        if isinstance(value, bytes):
-            return value.decode("latin-1").strip(" \0")
-        return "" if value is None else str(value)
-
-    def _numbers(self, tag: int, representation: str) -> tuple[float, ...]:
-        element = self._elements.get(tag)
-        if element is None or not element.value:
-            return ()
-        # Files that lost a private dictionary label such values UN or OB, or not at all.
-        code = _BINARY_FORMATS.get(representation if element.VR in (None, "UN", "OB") else element.VR)
-        with suppress(ValueError, struct.error):
-            if code and element.is_raw:
-                unpacked = struct.iter_unpack("><"[element.is_little_endian] + code, element.value)
-                return tuple(float(number) for (number,) in unpacked)
-            return tuple(map(float, self._text(tag).split("\\")))
-        return ()
+        group = tag & 0xFFFF0000
+        for block in range(0x10, 0x14):
+            if self._elements.get(group | block, _ABSENT)[1].upper().startswith(creator):
+                tag = group | block << 8 | tag & 0xFF
+                break
+        else:
+            if vendor not in self.text("Manufacturer").upper():
+                return None
+        return next(iter(_numbers(self._elements.get(tag, _ABSENT), representation, self._byte_order)), None)
 
 
-def _elements(dataset: Dataset) -> dict[int, Any]:
-    return {int(tag): element for tag, element in dataset.items()}
+class DicomFile:
+    def __init__(self, path: Path, *, pixels: bool = False) -> None:
+        self.path, self._pixels = path, pixels
+        self._dataset: Dataset | None = None
+        elements = read_elements(path, pixels=pixels)
+        self.tags = Tags.of(self.dataset) if elements is None else Tags(elements)
+
+    @property
+    def dataset(self) -> Dataset:
+        """As pydicom reads it, which is slow."""
+        if self._dataset is None:
+            self._dataset = dataset = pydicom.dcmread(self.path, stop_before_pixels=not self._pixels, force=True)
+            if "TransferSyntaxUID" not in dataset.file_meta:
+                implicit, _ = dataset.original_encoding
+                dataset.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian if implicit else ExplicitVRLittleEndian
+        return self._dataset
+
+    def items(self, keyword: str) -> Sequence[Dataset]:
+        return self.dataset[keyword].value if self.tags.has(keyword) else ()
+
+    def frames(self) -> list[Tags]:
+        """Each frame's own functional groups, over the shared ones, over the file's attributes."""
+        shared = [item for groups in self.items("SharedFunctionalGroupsSequence") for item in _macros(groups)]
+        tags = self.tags.overlaid([*self.items("MRDiffusionSequence"), *shared])
+        return [tags.overlaid(_macros(groups)) for groups in self.items("PerFrameFunctionalGroupsSequence")] or [tags]
 
 
-def _flattened(groups: Dataset) -> dict[int, Any]:
-    """Private groups are left out: Philips repeats standard attributes there, with other values."""
-    elements: dict[int, Any] = {}
-    for tag in groups.keys():  # noqa: SIM118
-        if _representation(tag) == "SQ" and groups[tag].value:
-            elements |= _elements(groups[tag].value[0])
+def _elements(dataset: Dataset) -> Elements:
+    """pydicom has left all raw but sequences and the few values that it has used itself."""
+    elements = {}
+    for tag, element in dataset.items():
+        if element.is_raw or isinstance(element.value, bytes):
+            elements[int(tag)] = (element.VR or "").encode(), element.value or b""
+        elif element.VR == "SQ" or element.is_empty:
+            elements[int(tag)] = _ABSENT
+        else:
+            elements[int(tag)] = (
+                b"LO",
+                "\\".join(map(str, element.value if element.VM > 1 else [element.value])).encode(),
+            )
     return elements
+
+
+def _macros(groups: Dataset) -> list[Dataset]:
+    """Private ones are left out: Philips repeats standard attributes there, with other values."""
+    return [item for tag in groups.keys() if _representation(tag) == "SQ" for item in groups[tag].value[:1]]  # noqa: SIM118
+
+
+@lru_cache(maxsize=256)
+def _words(value: bytes) -> frozenset[str]:
+    return frozenset(word.strip(" \0") for word in value.decode("latin-1").upper().split("\\")) - {""}
+
+
+@lru_cache(maxsize=256)
+def _numbers(element: tuple[bytes, bytes], usual_representation: str, byte_order: str) -> tuple[float, ...]:
+    stated, value = element
+    # Files that lost a private dictionary label such values UN or OB, or not at all.
+    code = _BINARY_FORMATS.get(usual_representation if stated in (b"", b"UN", b"OB") else stated.decode())
+    with suppress(ValueError, struct.error):
+        if code:
+            return tuple(float(number) for (number,) in struct.iter_unpack(byte_order + code, value))
+        return tuple(map(float, value.rstrip(b"\0").split(b"\\")))
+    return ()
 
 
 @cache
