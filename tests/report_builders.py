@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import contextmanager
+from functools import cache
 from itertools import permutations, product
 
 import numpy as np
@@ -23,10 +24,12 @@ GLAND_RADII_MM = (24, 19, 21)
 ALL_AXES = [np.eye(3)[:, order] * signs for order in permutations(range(3)) for signs in product((1, -1), repeat=3)]
 
 
+@cache
 def offsets_mm(grid):
     return grid.position_mm(np.moveaxis(np.indices(grid.shape_zyx), 0, -1)) - CENTRE_MM
 
 
+@cache
 def ellipsoid(grid, centre_mm, radii_mm):
     """Its centre is counted from the gland's."""
     return (((offsets_mm(grid) - centre_mm) / radii_mm) ** 2).sum(-1) <= 1

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from scipy import ndimage
 
 from pcaunet.documents import Document
-from pcaunet.geometry import Array, Grid, Volume
-from pcaunet.prediction import Prediction
+from pcaunet.geometry import Array, Box, Grid, Volume
+from pcaunet.prediction import Detection, Prediction
 from pcaunet.scan import PZ, TZ
 
 LARGE_LESION_MM = 15.0
@@ -65,11 +66,10 @@ def measure_case(prediction: Prediction, psa: float | None = None) -> CaseMeasur
     if detection:
         found |= {name: getattr(detection, name) for name in ("lesion_count", "case_score", "threshold", "calibrated")}
         frame = _GlandFrame.of(gland) if gland and detection.lesion_count else None
+        windows = ndimage.find_objects(detection.candidates.array) if detection.lesion_count else []
         found["lesions"] = [
-            _measure_lesion(
-                detection.candidates.with_array(detection.candidates.array == number), number, score, prediction, frame
-            )
-            for number, score in enumerate(detection.scores[: detection.lesion_count], 1)
+            _measure_lesion(prediction, detection, number, [(axis.start, axis.stop) for axis in window], frame)
+            for number, window in enumerate(windows[: detection.lesion_count], 1)
         ]
     return CaseMeasures(**found)
 
@@ -127,12 +127,10 @@ class _GlandFrame:
 
 
 def _measure_lesion(
-    mask: Volume, number: int, score: float, prediction: Prediction, frame: _GlandFrame | None
+    prediction: Prediction, detection: Detection, number: int, box: Box, frame: _GlandFrame | None
 ) -> LesionMeasures:
-    box = mask.bounding_box()
-    if box is None:
-        raise ValueError(f"lesion {number} has a score but no voxels")
-    lesion = mask.cropped(box)
+    around = detection.candidates.cropped(box)
+    lesion = around.with_array(around.array == number)
     positions_mm = lesion.grid.position_mm(np.argwhere(lesion.array))
     found: dict[str, Any] = dict(
         zip(("centroid_x_mm", "centroid_y_mm", "centroid_z_mm"), positions_mm.mean(0).tolist(), strict=True)
@@ -149,13 +147,14 @@ def _measure_lesion(
     if frame:
         found |= frame.place(positions_mm, main_zone)
     if adc := prediction.scan.images.get("adc"):
-        values = adc.resampled(lesion.grid, "nearest", fill=np.nan).array[lesion.array]
-        if np.isfinite(values).mean() >= _LEAST_ADC_COVER:
-            found["adc_median"], found["adc_p10"] = np.nanpercentile(values, [50, 10]).tolist()
+        values = adc.resampled(lesion.grid, "nearest").array[lesion.array]
+        # Scanners write 0 where the signal was too weak to fit.
+        if (values > 0).mean() >= _LEAST_ADC_COVER:
+            found["adc_median"], found["adc_p10"] = np.percentile(values[values > 0], [50, 10]).tolist()
     diameter_mm = round(axial_diameter_mm(lesion), 2)
     return LesionMeasures(
         lesion=number,
-        score=score,
+        score=detection.scores[number - 1],
         volume_ml=lesion.volume_ml,
         diameter_mm=diameter_mm,
         at_least_15_mm=diameter_mm >= LARGE_LESION_MM,
