@@ -15,10 +15,10 @@ def save_prior_picture(prior: Prior, path: Path, simulated: bool) -> None:
     from matplotlib.patches import Circle
 
     views = [
-        (name, prior.probability[round(FRAME.index_zyx((0, 0, height))[0])], "AP", (1 - height**2) ** 0.5)
+        (name, prior.probability[round(FRAME.index_zyx((0, 0, height))[0])], ("A", "P"), (1 - height**2) ** 0.5)
         for name, height in _LEVELS.items()
     ]
-    views.append(("Coronal, highest value", prior.probability.max(1)[::-1], "SI", 1.0))
+    views.append(("Coronal, highest value", prior.probability.max(1)[::-1], ("S", "I"), 1.0))
     reach = FRAME.extent_mm[0] / 2
     figure = Figure(figsize=(12, 3.7), dpi=100, layout="constrained")
     panels = figure.subplots(1, len(views))
