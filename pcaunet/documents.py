@@ -14,6 +14,14 @@ from pcaunet.files import write_text
 _LIST_OF_NUMBERS = re.compile(r"\[\n[-+\d.e,\s]+\]")
 
 
+def set_key(content: dict[str, Any], dotted_key: str, value: Any) -> None:
+    *sections, name = dotted_key.split(".")
+    for section in sections:
+        content[section] = content.get(section) or {}
+        content = content[section]
+    content[name] = value
+
+
 class Document(BaseModel):
     """Frozen, and strict about keys. A document with a `format_version` field refuses a later version by name."""
 

@@ -7,6 +7,10 @@ class PcaunetError(Exception):
     """The call, or its input as a whole, is unusable. Commands print the message and exit with 2."""
 
 
+class DivergedError(PcaunetError):
+    """Training gave a loss or weights that are not finite."""
+
+
 class CaseError(PcaunetError):
     """One case is unusable. A batch records it, goes on, and exits with 1.
 

@@ -1,11 +1,12 @@
 """The plan: all that the trainer and the predictor are told. Sizes and spacings are in x, y, z order."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from pcaunet.documents import Document
+from pcaunet.documents import Document, set_key
 from pcaunet.geometry import Size, as_size
 from pcaunet.scan import Channel
 
@@ -188,6 +189,14 @@ class Plan(StagePlan, _Header):
         if self.locator is None and (self.guide or self.prior or self.crop.size):
             raise ValueError("guide, prior and crop.size need a locator")
         return self
+
+    def changed(self, values: Mapping[str, Any], reason: str) -> "Plan":
+        """With other values for some dotted keys."""
+        content = self.model_dump()
+        for key, value in values.items():
+            set_key(content, key, value)
+        kept = {key: text for key, text in self.reasons.items() if not key.startswith(tuple(values))}
+        return Plan.parse(content | {"reasons": kept | dict.fromkeys(values, reason)}, "the plan")
 
     @property
     def input_names(self) -> tuple[str, ...]:

@@ -27,14 +27,25 @@ class Splits(Document):
 @dataclass(frozen=True)
 class Run:
     folder: Path
+    base: Path | None = None
+    """A variant has its own plan and model, and takes cases, folds and cache from the run in this folder."""
 
     @classmethod
-    def open(cls, folder: Path | str) -> "Run":
-        run = cls(Path(folder))
+    def open(cls, folder: "Run | Path | str") -> "Run":
+        run = folder if isinstance(folder, Run) else cls(Path(folder))
         for path in (run.plan_path, run.fingerprint_path, run.splits_path, run.cases_path):
             if not path.is_file():
-                raise PcaunetError(f"{path} is missing. Run pcaunet_plan -i COHORT -o {folder} first.")
+                raise PcaunetError(f"{path} is missing. Run pcaunet_plan -i COHORT -o {run.shared} first.")
         return run
+
+    def variant(self, folder: Path, plan: Plan) -> "Run":
+        variant = Run(folder, self.shared)
+        plan.save(variant.plan_path)
+        return variant
+
+    @property
+    def shared(self) -> Path:
+        return self.base or self.folder
 
     @property
     def plan_path(self) -> Path:
@@ -42,19 +53,19 @@ class Run:
 
     @property
     def fingerprint_path(self) -> Path:
-        return self.folder / "fingerprint.json"
+        return self.shared / "fingerprint.json"
 
     @property
     def splits_path(self) -> Path:
-        return self.folder / "splits.json"
+        return self.shared / "splits.json"
 
     @property
     def cases_path(self) -> Path:
-        return self.folder / "cases.json"
+        return self.shared / "cases.json"
 
     @property
     def cache(self) -> Path:
-        return self.folder / "cache"
+        return self.shared / "cache"
 
     @property
     def cases_cache(self) -> Path:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from pcaunet.documents import set_key
 from pcaunet.errors import PcaunetError
 from pcaunet.plan import Plan
 from pcaunet.planning.presets import PRESETS
@@ -70,11 +71,7 @@ class Decisions:
         content: dict[str, Any] = {}
         kept = [key for key in self.values if "." not in key or not self.is_off(key.partition(".")[0])]
         for key in kept:
-            *sections, name = key.split(".")
-            place = content
-            for section in sections:
-                place = place.setdefault(section, {})
-            place[name] = self.values[key]
+            set_key(content, key, self.values[key])
         reasons = {key: self.reasons[key] for key in sorted(kept) if key in self.reasons}
         return Plan.parse(content | {"reasons": reasons}, "the plan")
 

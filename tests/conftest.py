@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -44,3 +45,27 @@ def tiny_run(small_cohort, tmp_path_factory):
 def tiny_model(tiny_run):
     """The folder of a three-channel model of gland, zones and lesions, with a prior."""
     return tiny_run / "model"
+
+
+@pytest.fixture
+def no_training_pictures(monkeypatch):
+    """They take longer to draw than a test takes to train."""
+    for name in ("save_progress_plot", "save_prior_picture"):
+        monkeypatch.setattr(f"pcaunet.workflows.train.{name}", lambda *_: None)
+    monkeypatch.setattr("pcaunet.evaluation.plots.save_plots", lambda *_: None)
+
+
+@pytest.fixture
+def step_clock(monkeypatch):
+    """A clock on which a training step takes a second and nothing else takes time."""
+    from pcaunet.training.stage import StageTrainer
+
+    clock, step = SimpleNamespace(seconds=0), StageTrainer._step
+
+    def step_of_a_second(*arguments):
+        clock.seconds += 1
+        return step(*arguments)
+
+    monkeypatch.setattr("time.monotonic", lambda: 1.0 + clock.seconds)
+    monkeypatch.setattr(StageTrainer, "_step", step_of_a_second)
+    return clock

@@ -13,4 +13,11 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Fix a key of the plan, such as budget=gpu. Repeatable."),
 ]
+Folds = Annotated[list[str] | None, typer.Option("--fold", metavar="N ...", help="Which folds to use.")]
+MoreFolds = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]
+"""Takes the 1 and 2 of `--fold 0 1 2`."""
 Epochs = Annotated[int | None, typer.Option(min=1, help="Epochs for each network, in place of the plan's.")]
+
+
+def fold_names(folds: list[str] | None, more_folds: list[str] | None) -> list[str]:
+    return [fold for text in (*(folds or ()), *(more_folds or ())) for fold in text.split(",")]

@@ -4,17 +4,14 @@ from typing import Annotated
 
 import typer
 
-from pcaunet.cli.options import Device, Epochs, RunFolder
+from pcaunet.cli.options import Device, Epochs, Folds, MoreFolds, RunFolder, fold_names
 from pcaunet.cli.shell import command
 
 
 def train(
     run: RunFolder,
-    folds: Annotated[
-        list[str] | None,
-        typer.Option("--fold", metavar="N ...", help="Folds to train; 'all' is one model on all cases. Default: each."),
-    ] = None,
-    more_folds: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    folds: Folds = None,
+    more_folds: MoreFolds = None,
     time: Annotated[
         str | None, typer.Option(help="Wall-clock budget of the whole training, such as 10m or 8h.")
     ] = None,
@@ -26,13 +23,16 @@ def train(
         bool, typer.Option("--restart", help="Move training from another plan aside, and start anew.")
     ] = False,
 ) -> None:
-    """Train the locator and the main network from a run's plan. Run it again to continue."""
+    """Train the locator and the main network from a run's plan. Run it again to continue.
+
+    Without --fold, each fold is trained. --fold all trains one model on all cases.
+    """
     started = monotonic()
     from pcaunet.workflows.train import train_model
 
     train_model(
         run,
-        folds=[fold for text in (*(folds or ()), *(more_folds or ())) for fold in text.split(",")],
+        folds=fold_names(folds, more_folds),
         time=time,
         epochs=epochs,
         device=device,

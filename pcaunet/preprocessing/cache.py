@@ -99,13 +99,13 @@ def _build(case: Case, plan: Plan, folder: Path) -> CachedCase:
     lesion_box = labels.lesion.box_grid() if labels.lesion else None
     grid = whole.covering([kept, lesion_box or kept])
     images = main_images(scan, plan, grid)
-    main = _write_stage(folder / "main", images, masks, grid)
+    main = write_stage(folder / "main", images, masks, grid)
 
     locator = None
     if plan.locator:
         image, coarse_grid = locator_image(scan, plan.locator)
         gland = {"gland": labels.gland} if labels.gland else {}
-        locator = _write_stage(folder / "locator", {"t2w": image[0]}, gland, coarse_grid)
+        locator = write_stage(folder / "locator", {"t2w": image[0]}, gland, coarse_grid)
 
     around = grid.box_over((box or scan.middle_box).widened(plan.crop.margin_mm))
     samples = {name: sample_of(Volume(images[name], grid).cropped(around).array) for name in plan.channels}
@@ -121,7 +121,7 @@ def _build(case: Case, plan: Plan, folder: Path) -> CachedCase:
     )
 
 
-def _write_stage(folder: Path, images: dict[str, Array], masks: dict[str, Volume], grid: Grid) -> CachedStage:
+def write_stage(folder: Path, images: dict[str, Array], masks: dict[str, Volume], grid: Grid) -> CachedStage:
     # Fractions keep the outline's position within a voxel, which a coarse network can learn.
     targets = {name: np.rint(mask.resampled(grid).array * FULL) for name, mask in masks.items()}
     benign = np.maximum(targets["gland"] - targets.get("lesion", 0), 0) if "gland" in targets else None

@@ -89,7 +89,7 @@ def _locate(case: CachedCase, locator: Engine) -> Location:
 def _labels(case: CachedCase, location: Location) -> Labels:
     targets = case.main.targets
     masks = {name: (targets.volume(name).array > FULL // 2).astype(np.uint8) for name in targets.names}
-    zones = Volume(masks["pz"] * PZ + masks["tz"] * TZ, targets.grid) if "pz" in masks else None
+    zones = Volume(np.where(masks["pz"], np.uint8(PZ), masks["tz"] * TZ), targets.grid) if "pz" in masks else None
     return Labels(
         gland=Volume(masks["gland"], targets.grid) if "gland" in masks else location.gland,
         zones=zones,

@@ -1,6 +1,7 @@
 """One fold: the locator, then the main network, then a member of the model."""
 
 import logging
+import shutil
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -152,7 +153,7 @@ def train_fold(job: FoldJob, ranks: Ranks, since: float, on_checkpoint: Callable
         locator = Engine(network, plan.locator, InferencePlan(flip=False), ranks.device)
 
     preparing = time.monotonic()
-    inputs = ranks.from_first(lambda: main_inputs(job.cases, plan, locator, job.run.cache / f"guides_{job.name}"))
+    inputs = ranks.from_first(lambda: main_inputs(job.cases, plan, locator, job.folder / "guides"))
     # Validating a case takes about ten times as long as locating its gland.
     validation_seconds = len(job.validation) * max(10 * (time.monotonic() - preparing) / len(job.cases), 0.3)
     closing = ranks.largest(min(validation_seconds + _CLOSING_SECONDS, total / 4))[0]
@@ -176,3 +177,5 @@ def train_fold(job: FoldJob, ranks: Ranks, since: float, on_checkpoint: Callable
         simulated=job.simulated or any(record.simulated for record in starts),
     )
     ranks.from_first(lambda: Member.save(job.member_folder, record, parts))
+    if ranks.is_first:
+        shutil.rmtree(job.folder / "guides", ignore_errors=True)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from pcaunet.errors import PcaunetError
+from pcaunet.errors import DivergedError, PcaunetError
 from pcaunet.machine import usable_cpus
 from pcaunet.networks.device import mixed_precision
 from pcaunet.networks.unet import UNet
@@ -136,8 +136,8 @@ class StageTrainer:
         self.state.save(self.checkpoint)
         on_checkpoint()
 
-    def _diverged(self, step: int) -> PcaunetError:
-        return PcaunetError(
+    def _diverged(self, step: int) -> DivergedError:
+        return DivergedError(
             f"{self.name}: the loss or the weights became NaN or infinite at step {step}; no checkpoint was overwritten. "
             f"Lower its training.optimiser.learning_rate in plan.json (now {self.plan.optimiser.learning_rate:g}), "
             "then train with --restart."

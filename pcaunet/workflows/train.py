@@ -11,6 +11,7 @@ from pcaunet import __version__
 from pcaunet.cohort.case import Case, CaseList
 from pcaunet.errors import PcaunetError
 from pcaunet.evaluation.scoring import Evaluation
+from pcaunet.evaluation.summary import summary_lines
 from pcaunet.files import exclusive
 from pcaunet.model import Card, Model
 from pcaunet.preprocessing.cache import CachedCase, fill_cache
@@ -35,7 +36,7 @@ class Trained:
 
 
 def train_model(
-    run: Path | str,
+    run: Run | Path | str,
     *,
     folds: Sequence[int | str] | str | None = None,
     time: str | float | None = None,
@@ -71,7 +72,7 @@ def train_model(
             for name in chosen:
                 held.enter_context(exclusive(place.training, f"fold_{name}"))
             held.enter_context(_logging_to(place.training / "training.log"))
-            with exclusive(place.folder, wait=True):
+            with exclusive(place.shared, wait=True):
                 return fill_cache(list(cases.values()), plan, place.cases_cache)
 
         cached = ranks.from_first(prepare)
@@ -111,7 +112,7 @@ def train_model(
         validation = ranks.from_first(conclude)
         model = Model.load(place.model)
         if validation:
-            log.info("Out-of-fold validation, in %s:\n%s", place.validation, validation)
+            log.info("Out-of-fold validation, in %s:\n%s", place.validation, "\n".join(summary_lines(validation)))
         log.info("The model%s is in %s.", ", trained on SIMULATED scans," * model.simulated, place.model)
     return Trained(model, validation)
 
