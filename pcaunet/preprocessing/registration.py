@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from pcaunet.geometry import Array, Grid, Volume, as_vector
+from pcaunet.geometry import Array, Grid, Vector, Volume, as_vector
 from pcaunet.preprocessing.channel_checks import share_inside
 from pcaunet.preprocessing.similarity import REACH_MM, GlandView, Match
-from pcaunet.scan import Scan
+from pcaunet.scan import Channel, Scan
 
 LARGE_SHIFT_MM = 5.0
 _SMALLEST_SHIFT_MM = 1.0
@@ -25,7 +24,7 @@ _LEAST_COVER = 0.85
 
 def align_diffusion(scan: Scan, around: Grid) -> Scan:
     """`around` is the gland's bounding box. The diffusion images keep their voxels and get moved grids."""
-    diffusion = {channel: image for channel, image in scan.images.items() if channel != "t2w"}
+    diffusion: dict[Channel, Volume] = {channel: image for channel, image in scan.images.items() if channel != "t2w"}
     if not diffusion:
         return scan
     motion, warnings = _motion(GlandView(scan.t2w, around), list(diffusion.values()))
@@ -70,9 +69,9 @@ def _turned(view: GlandView, images: Sequence[Volume], match: Match) -> Array | 
     return _rigid(final.shift_mm) @ motion if final.score >= (1 + _LEAST_GAIN_OF_TURN) * match.score else None
 
 
-def _rigid(shift_mm: Array, turn: ArrayLike = (0, 0, 0), centre_mm: ArrayLike = (0, 0, 0)) -> Array:
+def _rigid(shift_mm: Array, turn: Array | Vector = (0, 0, 0), centre_mm: Vector = (0, 0, 0)) -> Array:
     """`turn` is a small rotation vector. Cayley's formula keeps the matrix orthonormal."""
-    half_skew = np.cross(np.eye(3), turn) / 2
+    half_skew = np.cross(np.eye(3), np.asarray(turn)) / 2
     motion = np.eye(4)
     motion[:3, :3] = np.linalg.solve(np.eye(3) - half_skew, np.eye(3) + half_skew)
     motion[:3, 3] = shift_mm + centre_mm - motion[:3, :3] @ centre_mm

@@ -86,7 +86,7 @@ class GlandView:
         slope = (np.tensordot(ours, their_edges) - np.tensordot(theirs, our_edges)) / 2
         # Only the share of the edges that both images show curves the score.
         shown = score * np.linalg.norm(their_edges) / max(float(np.linalg.norm(our_edges)), 1e-6)
-        step = _STRIDE * np.linalg.lstsq(shown * np.tensordot(ours * weights, ours, [(1, 2), (1, 2)]), slope)[0]
+        step = _STRIDE * np.linalg.lstsq(shown * np.tensordot(ours * weights, ours, ((1, 2), (1, 2))), slope)[0]
         return np.linalg.det(self.grid.axes) * self.grid.axes @ step[:3], self.grid.axes @ step[3:]
 
     def _response(self, field: Array, used: Array) -> Array:

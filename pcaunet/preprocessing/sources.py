@@ -53,7 +53,7 @@ class DiffusionImages:
 
 
 def t2w_image(case: Case) -> Image | None:
-    return _given(case.images.get("t2w"), case.dicom and case.dicom.t2w)
+    return _given(case.images.get("t2w"), case.dicom.t2w if case.dicom else None)
 
 
 def diffusion_images(case: Case) -> DiffusionImages:
@@ -67,7 +67,7 @@ def diffusion_images(case: Case) -> DiffusionImages:
         is_named = study is not None and "hbv" in case.options.series
         high_b = [replace(_from_stack(stack), is_named=is_named) for stack in (study.high_b if study else ())]
         high_b += [image for b_value, image in by_b.items() if b_value >= LOWEST_HIGH_B and not is_named]
-    return DiffusionImages(_given(case.images.get("adc"), study and study.adc), tuple(high_b), by_b)
+    return DiffusionImages(_given(case.images.get("adc"), study.adc if study else None), tuple(high_b), by_b)
 
 
 def _given(source: Source | None, stack: Stack | None) -> Image | None:

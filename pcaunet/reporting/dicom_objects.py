@@ -109,5 +109,6 @@ class Origin:
 
 def item(**attributes: Any) -> Dataset:
     dataset = Dataset()
-    dataset.update(attributes)
+    for keyword, value in attributes.items():
+        setattr(dataset, keyword, value)
     return dataset

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
 import highdicom as hd
 import numpy as np
@@ -18,7 +19,8 @@ _ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
 def build(structures: Sequence[Structure], source: SourceSeries, origin: Origin) -> Dataset:
     """Binary segments, since the gland, its zones and lesions overlap."""
     masks = np.stack([structure.mask for structure in structures], axis=-1)
-    headers, geometry = source.headers, {}
+    headers = source.headers
+    geometry: dict[str, Any] = {}
     if None in source.slices:
         # An interpolated slice has no source image, so the planes are stated.
         pixel_x_mm, pixel_y_mm, step_mm = source.grid.spacing_mm

@@ -120,9 +120,9 @@ def _agree(first: Array, second: Array) -> bool:
 
 def _combined(found: dict[Structure, Array]) -> dict[str, Array]:
     """Beside the gland, one zone gives the other. Alone it tells nothing of the rest, so it is left out."""
-    masks = {key: mask for key, mask in found.items() if key in ("gland", "lesion")}
+    masks: dict[str, Array] = {key: mask for key, mask in found.items() if key in ("gland", "lesion")}
     if len(found.keys() & {"gland", "pz", "tz"}) > 1:
         pz = found["pz"] if "pz" in found else found["gland"] & ~found["tz"]
         tz = found["tz"] if "tz" in found else found["gland"]
-        return {**masks, "zones": np.where(pz, np.uint8(PZ), tz * np.uint8(TZ))}
-    return {**masks}
+        masks["zones"] = np.where(pz, np.uint8(PZ), tz * np.uint8(TZ))
+    return masks

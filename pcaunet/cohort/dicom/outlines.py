@@ -35,7 +35,7 @@ def segments(file: DicomFile, grid: Grid | None) -> list[Outline]:
         raise ValueError("its frames have no position in the patient")
     stored, plane = stored_values(file), frames[0].plane
     heights_mm = np.array([frame.position_mm for frame in frames]) @ plane.axes[:, 2]
-    stated = [all_tags[0].number("SpacingBetweenSlices"), grid and _step_along(grid, plane.axes[:, 2])]
+    stated = [all_tags[0].number("SpacingBetweenSlices"), _step_along(grid, plane.axes[:, 2])]
     step_mm = _step_mm(heights_mm, [*stated, all_tags[0].number("SliceThickness")])
     places = np.rint((heights_mm - heights_mm.min()) / step_mm).astype(int)
     own_grid = plane.grid(frames[heights_mm.argmin()].position_mm, places.max() + 1, step_mm)
@@ -96,7 +96,7 @@ def _drawing_grid(polygons: Sequence[Array], scan: Grid | None) -> Grid:
     centred = np.concatenate([polygon - polygon.mean(0) for polygon in polygons])
     axes = np.linalg.eigh(centred.T @ centred)[1][:, ::-1]
     grid = Grid((1, 1, 1), (_FINE_MM, _FINE_MM, 1.0), direction=tuple(axes.ravel()))
-    usual_step_mm = scan and _step_along(scan, axes[:, 2])
+    usual_step_mm = _step_along(scan, axes[:, 2])
     for order in ([0, 1, 2], [2, 0, 1], [1, 2, 0]) if scan else ():
         turned = Grid.from_affine((1, 1, 1), scan.affine[:, [*order, 3]]) if scan else grid
         if all(np.ptp(turned.index_zyx(polygon)[:, 0]) < _ON_PLANE for polygon in polygons):
@@ -112,8 +112,8 @@ def _drawing_grid(polygons: Sequence[Array], scan: Grid | None) -> Grid:
     return grid.cropped(np.transpose([index.min(0), index.max(0) + 1]).tolist())
 
 
-def _step_along(grid: Grid, normal: Array) -> float:
-    return grid.spacing_mm[int(np.abs(normal @ grid.axes).argmax())]
+def _step_along(grid: Grid | None, normal: Array) -> float | None:
+    return grid.spacing_mm[int(np.abs(normal @ grid.axes).argmax())] if grid else None
 
 
 def _step_mm(heights_mm: Array, guesses: Iterable[float | None]) -> float:

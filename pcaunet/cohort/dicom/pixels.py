@@ -3,6 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
@@ -84,7 +85,7 @@ def stored_values(file: DicomFile, slices: int = 1) -> Array:
     shape = layout["number_of_frames"], layout["rows"], layout["columns"]
     check_size((shape[2], shape[1], max(shape[0], slices)), file.path)
     if tags.text("TransferSyntaxUID") in _PLAIN and tags.has("PixelData"):
-        options = {"pixel_keyword": "PixelData", "photometric_interpretation": "MONOCHROME2", **layout}
+        options: dict[str, Any] = {"pixel_keyword": "PixelData", "photometric_interpretation": "MONOCHROME2", **layout}
         array, _ = get_decoder(uid.ExplicitVRLittleEndian).as_array(tags.raw("PixelData"), **options)
     elif file.dataset.file_meta.TransferSyntaxUID in _NEEDS_GDCM:
         array = _decoded_by_gdcm(file.dataset)

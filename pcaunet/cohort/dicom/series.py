@@ -191,7 +191,9 @@ def assemble(pieces: Sequence[Series]) -> Iterator[Series]:
     is_diffusion = any(piece.kind == "dwi" for piece in pieces)
     parts: dict[tuple[object, ...], Series] = {}
     for piece in pieces:
-        kind, reason = ("dwi", "") if is_diffusion and _may_be_unweighted(piece) else (piece.kind, piece.reason)
+        kind, reason = piece.kind, piece.reason
+        if is_diffusion and _may_be_unweighted(piece):
+            kind, reason = "dwi", ""
         key = (kind, reason, piece.protocol.echo_ms if kind == "t2w" else None)
         part = parts.setdefault(key, Series(piece.protocol, kind, [], reason))
         part.frames += piece.frames

@@ -39,7 +39,7 @@ class StructureFile:
 
 
 def _is_ours(dataset: Dataset) -> bool:
-    """Also after a planning system has saved it under its own name, until someone approves or redraws it."""
+    """Whether it holds an automatic structure of ours that nobody has approved, whoever saved it last."""
     if dataset.get("ApprovalStatus") == "APPROVED":
         return False
     origins = [
@@ -51,4 +51,4 @@ def _is_ours(dataset: Dataset) -> bool:
         for item in dataset.get("SegmentSequence") or ()
     ]
     is_maker = dataset.get("Manufacturer") == MAKER
-    return bool(origins) and all(kind == "AUTOMATIC" and (is_maker or MAKER in str(name)) for kind, name in origins)
+    return any(kind == "AUTOMATIC" and (is_maker or MAKER in str(name)) for kind, name in origins)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
 import pydicom
 from pydicom import Dataset
@@ -136,6 +137,7 @@ class DicomFile:
 def _elements(dataset: Dataset) -> Elements:
     """pydicom has left all raw but sequences and the few values that it has used itself."""
     elements = {}
+    element: Any
     for tag, element in dataset.items():
         if element.is_raw or isinstance(element.value, bytes):
             elements[int(tag)] = (element.VR or "").encode(), element.value or b""
