@@ -56,7 +56,9 @@ def exclusive(folder: Path, name: str = "pcaunet", wait: bool = False) -> Iterat
     try:
         lock.acquire()
     except Timeout:
-        raise PcaunetError(f"another process is working in {folder}. Wait for it to end, or use another folder.") from None
+        raise PcaunetError(
+            f"another process is working in {folder}. Wait for it to end, or use another folder."
+        ) from None
     try:
         yield
     finally:

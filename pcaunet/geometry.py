@@ -248,10 +248,7 @@ def _resample_parallel(array: Array, positions: list[Array], steps: Array, metho
         distance = np.abs(np.arange(length) - np.clip(at, 0, length - 1)[:, None])
         weights = np.clip((width + 1) / 2 - distance, 0, 1)
         weights = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
-        if axis == 0:
-            array = np.tensordot(weights, array, 1)
-        else:
-            array = weights @ array if axis == 1 else array @ weights.T
+        array = array @ weights.T if axis == 2 else (weights @ array.swapaxes(axis, 1)).swapaxes(axis, 1)
     array[outside[0]] = array[:, outside[1]] = array[:, :, outside[2]] = fill
     return array
 

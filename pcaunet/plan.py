@@ -75,7 +75,7 @@ class AugmentationPlan(Document):
     stretch: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
     shift: Fraction = 0.0
     elastic_mm: NonNegativeFloat = 2.0
-    guide_error_mm: NonNegativeFloat = 1.5
+    guide_error_mm: NonNegativeFloat = 2.5
     intensity: NonNegativeFloat = 1.0
 
 

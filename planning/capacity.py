@@ -23,10 +23,10 @@ class Capacity:
 
 def _main_capacity(budget: str, cases: int) -> Capacity:
     if budget == "cpu":
-        widths = (16, 32, 48, 64) if cases < 500 else (24, 48, 64, 96)
+        widths = (16, 24, 48, 64) if cases < 500 else (24, 32, 64, 96)
         steps = int(np.clip(cases * 250, 5_000, 50_000))
         return Capacity(
-            widths=widths, finest_mm=1.2, smallest_map=8, decoder_convolutions=1, batch_voxels=2**17, steps=steps
+            widths=widths, finest_mm=1.2, smallest_map=4, decoder_convolutions=1, batch_voxels=2**17, steps=steps
         )
     # From 500 cases on, it matches nnU-Net on PI-CAI: 250,000 steps of two 320×320×16 patches, 45 million weights.
     widths = (32, 64, 128, 256, 320) if cases < 500 else (56, 112, 224, 416, 544)
@@ -64,7 +64,9 @@ def size_locator(cohort: CohortSummary, decisions: Decisions) -> None:
     if "lesion" in decisions.values["classes"]:
         decisions.decide("locator.time_share", 0.25, "Lesions are the harder task, and the main network's alone.")
     else:
-        decisions.decide("locator.time_share", 0.5, "Both networks outline the gland.")
+        decisions.decide(
+            "locator.time_share", 0.6, "Both networks outline the gland, and the locator gains more from time."
+        )
 
 
 def _size_stage(prefix: str, capacity: Capacity, least_batch: int, basis: str, decisions: Decisions) -> None:
@@ -83,7 +85,7 @@ def _size_stage(prefix: str, capacity: Capacity, least_batch: int, basis: str, d
     decisions.decide(
         f"{prefix}network.kernels",
         derive_kernels(spacing_mm, strides, flat_first=max(strides[0]) > 1),
-        "In-plane while slices are over twice as thick as pixels, and on a halved first level, the costliest.",
+        "In-plane while slices are about twice as thick as pixels, and on a halved first level, the costliest.",
     )
     # A network that starts at full resolution on a CPU gets a narrow level in front of the usual ones.
     ladder = (8,) * (capacity.finest_mm > 0 and max(strides[0]) == 1) + capacity.widths

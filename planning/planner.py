@@ -108,7 +108,7 @@ def _decide_cascade(cohort: CohortSummary, decisions: Decisions) -> None:
             if reach
             else ""
         )
-        + f"Kept between {LEAST_MARGIN_MM:g} mm, which holds 99% of PI-CAI's lesion voxels, and {WIDEST_MARGIN_MM:g} mm.",
+        + f"At least {LEAST_MARGIN_MM:g} mm, which holds 99% of PI-CAI's lesion voxels; at most {WIDEST_MARGIN_MM:g}.",
     )
 
     asked = "prior.mu" in decisions.values

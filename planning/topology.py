@@ -26,7 +26,7 @@ def derive_strides(spacing_mm: Vector, patch_size: Size, finest_mm: float, small
 
 
 def derive_kernels(spacing_mm: Vector, strides: Sequence[Size], flat_first: bool) -> tuple[Size, ...]:
-    """A kernel leaves out an axis whose voxels are over twice as long as the finest."""
+    """A kernel leaves out an axis whose voxels are about twice as long, or more, as the finest."""
     spacings = np.cumprod(strides, axis=0) * spacing_mm
-    kernels = [as_size(np.where(spacing > 2 * spacing.min(), 1, 3)) for spacing in spacings]
+    kernels = [as_size(np.where(spacing > 1.8 * spacing.min(), 1, 3)) for spacing in spacings]
     return ((3, 3, 1) if flat_first else kernels[0], *kernels[1:])

@@ -13,7 +13,7 @@ _STARTING_LOGITS = {"gland": -1.5, "lesion": -4.0}
 
 @dataclass(frozen=True)
 class Outputs:
-    """With sigmoids, one channel for each class. With a softmax, background comes first and the gland excludes lesions."""
+    """Sigmoids have a channel for each class. A softmax has background first, and its gland excludes lesions."""
 
     classes: tuple[ClassName, ...]
     softmax: bool = False

@@ -138,7 +138,7 @@ class StageTrainer:
 
     def _diverged(self, step: int) -> DivergedError:
         return DivergedError(
-            f"{self.name}: the loss or the weights became NaN or infinite at step {step}; no checkpoint was overwritten. "
+            f"{self.name}: the loss or the weights became NaN or infinite at step {step}; checkpoints are kept. "
             f"Lower its training.optimiser.learning_rate in plan.json (now {self.plan.optimiser.learning_rate:g}), "
             "then train with --restart."
         )

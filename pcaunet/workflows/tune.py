@@ -110,8 +110,8 @@ class _Search:
         write_table(self.folder.parent / "trials.csv", rows, list(rows[0]))
         best = self.study.best_trial
         reason = (
-            f"The best of {len(rows)} trials: {self.metric} {best.value:.3f} on validation folds {', '.join(self.folds)}, "
-            "whose figures are therefore no longer independent."
+            f"The best of {len(rows)} trials: {self.metric} {best.value:.3f} on validation folds "
+            f"{', '.join(self.folds)}, whose figures are therefore no longer independent."
         )
         tuned = plan.changed(best.user_attrs, reason)
         replace_plan(self.run, tuned)
