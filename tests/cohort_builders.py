@@ -20,7 +20,8 @@ def oriented(grid, axes):
 
 
 def tilt(*degrees_xyz):
-    return Rotation.from_euler("xyz", degrees_xyz, degrees=True).as_matrix()
+    """Rounded, because ITK's own SVD fails on angles such as 1e-160."""
+    return Rotation.from_euler("xyz", np.round(degrees_xyz, 6), degrees=True).as_matrix()
 
 
 def triples(values):

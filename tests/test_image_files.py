@@ -185,11 +185,27 @@ def test_a_flipped_bit_in_compressed_voxels_is_refused(tmp_path, suffix):
         assert_refused(path, "damaged|truncated")
 
 
+@pytest.mark.parametrize("skipped", [-1, 6])
+def test_an_old_style_metaimage_header_is_read_as_itk_reads_it(tmp_path, skipped):
+    (tmp_path / "a b.raw").write_bytes(b"prefix" + noise().array.astype(">u2").tobytes())
+    lines = ["NDims = 3", "DimSize = 20 18 8", "ElementSpacing = 0.5 0.6 3", "Position = 1 2 3"]
+    lines += ["Orientation = 0 1 0 0 0 1 1 0 0", "ElementByteOrderMSB = True", f"HeaderSize = {skipped}"]
+    (tmp_path / "a.mhd").write_text("\n".join([*lines, "ElementType = MET_USHORT", "ElementDataFile = a b.raw\n"]))
+    assert_same(read(tmp_path / "a.mhd")[0], Volume.from_sitk(sitk.ReadImage(tmp_path / "a.mhd")))
+
+
+@pytest.mark.parametrize("rank", [b"39", b"3000000", b"-3", b"inf"])
+def test_a_metaimage_header_with_an_absurd_rank_is_refused(tmp_path, rank):
+    path = save(noise(), tmp_path / "a.mha")
+    path.write_bytes(path.read_bytes().replace(b"NDims = 3", b"NDims = " + rank))
+    assert_refused(path, "damaged")
+
+
 def test_a_detached_header_lists_and_needs_its_data_file(tmp_path):
     path = save(noise(), tmp_path / "a.mhd")
     assert Source(path=path).files() == (path, tmp_path / "a.raw")
     (tmp_path / "a.raw").unlink()
-    assert_refused(path, r"a\.raw is missing")
+    assert_refused(path, r"a\.raw' is missing")
 
 
 def test_a_header_that_claims_terabytes_is_refused_before_any_allocation(tmp_path):

@@ -223,8 +223,9 @@ def test_a_real_seg_serves_the_label_columns(real_data, tmp_path):
     [case] = find_cases(tmp_path)
     adc, _ = read_image(case.images["adc"])
     labels = read_labels(case, adc.grid)
-    in_gland, in_lesion = (adc.array[mask.array > 0].mean() for mask in (labels.gland, labels.lesion))
-    assert labels.zones is None and 15 < labels.gland.volume_ml < 30 and in_lesion < in_gland
+    gland, lesion = labels.gland.array > 0, labels.lesion.array > 0
+    assert labels.zones is None and lesion.any() and gland[lesion].all()
+    assert adc.array[gland].mean() > 3 * adc.array[~gland].mean()
 
 
 def test_the_real_picai_labels_are_a_cohort_without_scans(real_data):

@@ -22,7 +22,7 @@ EITHER_ZONE = 3
 """In `Source.values` of zones: a voxel of the gland whose zone another label hides. It takes the nearest zone."""
 
 IMAGE_SUFFIX = re.compile(r"\.(nii\.gz|nii|mha|mhd|nrrd|nhdr)$", re.IGNORECASE)
-_DATA_FILE = re.compile(rb"^(?:ElementDataFile\s*=|data ?file:)\s*(.+?)\s*$", re.MULTILINE)
+_DATA_FILE = re.compile(rb"^[ \t]*(?:ElementDataFile[ \t]*=|data ?file:)[ \t]*(.+?)[ \t\r]*$", re.MULTILINE)
 
 
 def patient_hash(patient_id: str) -> str:
@@ -46,8 +46,9 @@ def is_dicom(path: Path) -> bool:
 
 def data_files(path: Path) -> list[Path]:
     """Where a detached header keeps its voxels."""
-    names = _DATA_FILE.findall(_start(path, 2**16)) if path.suffix.lower() in (".mhd", ".nhdr") else []
-    return [path.parent / os.fsdecode(name) for name in names if name != b"LOCAL"]
+    is_text = path.suffix.lower() in (".mhd", ".mha", ".nhdr", ".nrrd")
+    names = _DATA_FILE.findall(_start(path, 2**16))[:1] if is_text else []
+    return [path.parent / os.fsdecode(name) for name in names if name.upper() != b"LOCAL"]
 
 
 def _start(path: Path, length: int) -> bytes:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from isal import isal_zlib
+from isal.igzip_lib import IsalError
 
 from pcaunet.cohort import itk_files, nifti
 from pcaunet.cohort.case import Source, is_dicom
@@ -79,8 +79,10 @@ def read_header(source: Source) -> Header:
             raise CaseError("the file is empty", COPY_AGAIN, path)
         if start.startswith(b"version https://git-lfs"):
             raise CaseError("the file is a Git LFS pointer, not the image", "Run git lfs pull.", path)
-        if start.startswith(b"NRRD") or re.search(rb"^\s*NDims\s*=", start, re.MULTILINE):
-            return itk_files.read_header(path, nrrd=start.startswith(b"NRRD"))
+        if start.startswith(b"NRRD"):
+            return itk_files.read_nrrd_header(path)
+        if re.search(rb"(?m)^\s*(ObjectType|NDims)\s*=", start):
+            return itk_files.read_meta_header(path)
         return nifti.read_header(path, zipped=start.startswith(nifti.GZIP_MAGIC))
 
 
@@ -112,7 +114,7 @@ def _own_errors(path: Path) -> Iterator[None]:
         raise CaseError("the image does not fit in memory", "Crop it, or free some memory.", path) from None
     except EOFError:
         raise CaseError("the file is truncated: its compressed data end early", COPY_AGAIN, path) from None
-    except (OSError, RuntimeError, ValueError, TypeError, isal_zlib.error) as error:
+    except (OSError, RuntimeError, ValueError, TypeError, OverflowError, IsalError) as error:  # type: ignore[misc]
         detail = str(error).strip().rpartition("\n")[2].encode(errors="replace").decode()[:200]
         raise CaseError(f"the file is damaged or truncated: {detail}", COPY_AGAIN, path) from None
 
@@ -141,9 +143,6 @@ def read_b_values(source: Source, volumes: int) -> list[float]:
     if len(b_values) != volumes:
         raise CaseError(f"there are {len(b_values)} b-values for {volumes} volumes", remedy, source.bval_path)
     return b_values
-
-
-_b_values = read_b_values
 
 
 def cleaned(stored: Volume, path: Path) -> tuple[Volume, tuple[str, ...]]:

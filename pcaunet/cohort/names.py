@@ -105,7 +105,7 @@ def _readings(name: str, folder_role: str | None) -> list[Reading]:
     """The likeliest first."""
     readings = _suffixes(name)
     endings = [plain(name[len(case_id) :]) for case_id, _ in readings]
-    if folder_role not in (None, *CHANNELS, "dwi"):
+    if folder_role and folder_role not in (*CHANNELS, "dwi"):
         # In a folder of masks, case_mask and case_t2w are both that folder's kind of mask.
         vague = [
             role in CHANNELS or re.fullmatch(VAGUE, ending) for (_, role), ending in zip(readings, endings, strict=True)

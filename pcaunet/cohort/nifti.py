@@ -7,6 +7,7 @@ pydicom at start-up. So the few fields that matter are read here, and the tests 
 import math
 from io import BufferedIOBase
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from isal import igzip
@@ -25,6 +26,7 @@ _SAME_ORIGIN_MM = 0.1
 _LONGEST_EXTENSION_BYTES = 2**28
 _CHUNK_BYTES = 2**18
 """gzip inflates into a buffer of its own, which at this size stays in the cache."""
+_BYTE_ORDERS: tuple[Literal["<", ">"], ...] = ("<", ">")
 
 _FIELDS = {  # type and offset in NIfTI-1, then in NIfTI-2
     "sizeof_hdr": (("i4", 0), ("i4", 0)),
@@ -43,7 +45,10 @@ _FIELDS = {  # type and offset in NIfTI-1, then in NIfTI-2
     "qoffset": (("3f4", 268), ("3f8", 376)),
     "srow": (("(3,4)f4", 280), ("(3,4)f8", 400)),
 }
-_NIFTI1, _NIFTI2 = (np.dtype({name: both[version] for name, both in _FIELDS.items()}) for version in (0, 1))
+_NIFTI1, _NIFTI2 = (
+    np.dtype({"names": list(_FIELDS), "formats": [kind for kind, _ in column], "offsets": [at for _, at in column]})
+    for column in zip(*_FIELDS.values(), strict=True)
+)
 _VERSIONS = ((_NIFTI1, 348, b"n+1"), (_NIFTI2, 540, b"n+2"))
 
 
@@ -85,7 +90,7 @@ def read_header(path: Path, *, zipped: bool) -> Header:
 
 def _parse(start: bytes, path: Path) -> tuple[np.void, str]:
     for layout, length, magic in _VERSIONS:
-        for byte_order in "<>":
+        for byte_order in _BYTE_ORDERS:
             fields = np.frombuffer(start.ljust(540, b"\0"), layout.newbyteorder(byte_order), count=1)[0]
             if fields["sizeof_hdr"] == length and len(start) < length:
                 raise truncated(path)
