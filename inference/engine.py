@@ -1,15 +1,13 @@
 """One trained network, ready to give probabilities."""
 
-import copy
 from functools import cached_property
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils import fuse_conv_bn_eval
+from torch import Tensor
 
 from pcaunet.geometry import Array, as_size
+from pcaunet.inference.fusion import fused
 from pcaunet.inference.tiling import Tiling
-from pcaunet.networks.blocks import Convolution
 from pcaunet.networks.device import mixed_precision
 from pcaunet.networks.unet import UNet
 from pcaunet.plan import InferencePlan, StagePlan
@@ -32,16 +30,9 @@ class Engine:
         # The guide and the prior are channels, so they flip with the image.
         batch = torch.stack([tile, tile.flip(-1)]) if self.inference.flip else tile[None]
         with mixed_precision(self.device):
-            probabilities = self.network.outputs.probabilities(self._folded(batch))
+            probabilities = self.network.outputs.probabilities(self._fused(batch))
         return (probabilities[0] + probabilities[1].flip(-1)) / 2 if self.inference.flip else probabilities[0]
 
     @cached_property
-    def _folded(self) -> UNet:
-        """With each BatchNorm folded into its convolution."""
-        network = copy.deepcopy(self.network)
-        for block in network.modules():
-            if isinstance(block, Convolution):
-                convolution, norm, _ = block
-                if isinstance(convolution, nn.Conv3d) and isinstance(norm, nn.BatchNorm3d):
-                    block[0], block[1] = fuse_conv_bn_eval(convolution, norm), nn.Identity()
-        return network.on(self.device)
+    def _fused(self) -> UNet:
+        return fused(self.network, self.device)
