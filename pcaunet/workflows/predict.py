@@ -98,7 +98,7 @@ def predict_cohort(
 
 def _run(batch: Batch, cases: Sequence[Case], tables: CohortFiles) -> tuple[str, ...]:
     """Returns the cases that were current already."""
-    due, skipped, has_news = [], [], False
+    due, skipped = [], []
     for state in batch.results.states(cases):
         if state.record and state.record.status == "ok":
             skipped.append(state.case.case_id)
@@ -110,13 +110,11 @@ def _run(batch: Batch, cases: Sequence[Case], tables: CohortFiles) -> tuple[str,
     try:
         with closing(batch.run(due)) as records:
             for record in tqdm(records, "predicting", len(due), leave=False, unit="case", disable=None):
-                has_news = True
                 if record.status == "failed":
                     tables.failures[record.case_id] = record
     except BaseException:
-        if has_news:
-            with suppress(OSError, PcaunetError):
-                tables.write()
+        with suppress(OSError, PcaunetError):
+            tables.write()
         raise
     return tuple(skipped)
 
