@@ -63,6 +63,10 @@ class Grid:
         affine[:3, :3], affine[:3, 3] = self.axes * self.spacing_mm, self.origin_mm
         return affine
 
+    @cached_property
+    def _to_index(self) -> Array:
+        return np.linalg.inv(self.affine[:3, :3])
+
     @property
     def voxel_ml(self) -> float:
         return float(np.prod(self.spacing_mm)) / 1000
@@ -84,7 +88,7 @@ class Grid:
         return np.asarray(index_zyx, float)[..., ::-1] @ self.affine[:3, :3].T + self.origin_mm
 
     def index_zyx(self, position_mm: ArrayLike) -> Array:
-        return (np.subtract(position_mm, self.origin_mm) @ np.linalg.inv(self.affine[:3, :3]).T)[..., ::-1]
+        return (np.subtract(position_mm, self.origin_mm) @ self._to_index.T)[..., ::-1]
 
     def matches(self, other: "Grid") -> bool:
         """Whether both put every voxel in the same place, allowing for rounding in headers."""
@@ -177,15 +181,10 @@ class Volume:
         return int(np.count_nonzero(self.array)) * self.grid.voxel_ml
 
     def bounding_box(self) -> Box | None:
-        """Around the voxels that are not zero. acvl-utils alone would give an empty mask the whole volume."""
-        from acvl_utils.cropping_and_padding.bounding_boxes import get_bbox_from_mask  # Late: it imports torch.
-
-        rows = self.array.any(axis=2, keepdims=True)
-        if not rows.any():
-            return None
-        # On projections: scanning a whole volume plane by plane along x is several times slower.
-        z, y, _ = get_bbox_from_mask(rows)
-        return [z, y, get_bbox_from_mask(self.array[slice(*z), slice(*y)].any(axis=(0, 1), keepdims=True))[2]]
+        """Around the voxels that are not zero. acvl-utils' would import torch, and give an empty mask a box."""
+        plane = self.array.any(0)
+        used = [np.flatnonzero(along) for along in (self.array.any((1, 2)), plane.any(1), plane.any(0))]
+        return [[int(indices[0]), int(indices[-1]) + 1] for indices in used] if used[0].size else None
 
     def box_grid(self) -> Grid | None:
         box = self.bounding_box()

@@ -94,5 +94,5 @@ def test_a_batch_depends_on_seed_and_step_alone_however_many_ranks_share_it(tmp_
 def test_seven_patches_in_ten_are_rotated_in_the_axial_plane():
     plan, random = planned(3, "gunashekar2022"), np.random.default_rng(0)
     warps = [Warp.draw(plan, random) for _ in range(600)]
-    assert np.mean([np.ptp(warp.in_plane_mm[0, :, 1]) > 1e-6 for warp in warps]) == pytest.approx(0.7, abs=0.05)
-    assert all(np.allclose(np.diff(warp.through_mm), 3) for warp in warps)
+    assert np.mean([np.ptp(warp.y_mm[0]) > 1e-6 for warp in warps]) == pytest.approx(0.7, abs=0.05)
+    assert all(np.allclose(np.diff(warp.z_mm), 3) for warp in warps)

@@ -13,6 +13,10 @@ FULL = 255
 """A voxel that lies wholly in a class."""
 
 
+def mapped(path: Path) -> Array:
+    return np.asarray(np.load(path, mmap_mode="r"))
+
+
 class Stack(Document):
     path: Path
     names: tuple[str, ...]
@@ -31,7 +35,7 @@ class Stack(Document):
     @property
     def array(self) -> Array:
         """(channel, z, y, x), mapped anew each time: a large cohort would run out of open files."""
-        return np.asarray(np.load(self.path, mmap_mode="r"))
+        return mapped(self.path)
 
     def volume(self, name: str) -> Volume:
         return Volume(self.array[self.names.index(name)], self.grid)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from acvl_utils.cropping_and_padding.bounding_boxes import bounding_box_to_slice
 
 from pcaunet.errors import CaseError, PcaunetError
 from pcaunet.geometry import Volume
@@ -59,7 +60,7 @@ def main_inputs(cached: Mapping[str, CachedCase], plan: Plan, locator: Engine | 
     for number, (case_id, location) in enumerate(locations.items()):
         stage, context = cached[case_id].main, None
         crop = crop_box(stage.images.grid, location.box if location else None, plan)
-        images = stage.images.array[(slice(None), *(slice(*axis) for axis in crop))]
+        images = stage.images.array[(slice(None), *bounding_box_to_slice(crop))]
         if location and (plan.guide or prior):
             grid = location.gland.grid.widened(_PRIOR_REACH_MM * bool(prior))
             context = Stack.write(

@@ -1,8 +1,10 @@
 """Drawing training batches. A batch depends on the seed and the step alone, so a resumed run sees the same ones."""
 
 import random as global_random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +16,11 @@ from pcaunet.geometry import Array, Box
 from pcaunet.plan import ClassName, StagePlan
 from pcaunet.preprocessing.cache import CachedStage
 from pcaunet.preprocessing.intensities import Scaling
-from pcaunet.preprocessing.stacks import FULL, Stack
+from pcaunet.preprocessing.stacks import FULL, Stack, mapped
 from pcaunet.training.augmentation import Warp, vary_intensities
 
 BACKGROUND = "background"
+_OPEN_FILES = 192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +55,11 @@ class Patches(torch.utils.data.Dataset[Batch]):
         share = -(-stage.training.batch_size // ranks)
         self._slots, self._batch_size = range(rank * share, (rank + 1) * share), share * ranks
 
+    @cached_property
+    def _mapped(self) -> Callable[[Path], Array]:
+        """Made on first use, so in the worker where there is one."""
+        return lru_cache(_OPEN_FILES)(mapped)
+
     def __getitem__(self, step: int) -> Batch:
         patches = []
         for slot in self._slots:
@@ -73,9 +81,9 @@ class Patches(torch.utils.data.Dataset[Batch]):
         name = list(self.cases_by_class)[number % len(self.cases_by_class)]
         case = self.cases_by_class[name][random.integers(len(self.cases_by_class[name]))]
         if name != BACKGROUND:
-            return case, random.choice(np.load(case.stage.centres[name]))
+            return case, random.choice(self._mapped(case.stage.centres[name]))
         candidates = random.integers(*np.transpose(case.crop), (32, 3))
-        labelled = case.stage.targets.array[(slice(None), *candidates.T)].max(0, initial=0)
+        labelled = self._mapped(case.stage.targets.path)[(slice(None), *candidates.T)].max(0, initial=0)
         return case, candidates[np.argmin(labelled > FULL // 2)]
 
     def _patch(self, case: TrainingCase, centre_zyx: Array, random: Generator) -> Batch:
@@ -85,20 +93,19 @@ class Patches(torch.utils.data.Dataset[Batch]):
             centre_zyx = np.clip(centre_zyx, np.minimum(half, shape - half), np.maximum(half, shape - half))
         centre_mm = grid.position_mm(centre_zyx)
         warp = Warp.draw(self.stage, random)
-        inside = warp.inside(grid, centre_mm)
+        read = warp.over(grid, centre_mm)
+        inside = read.inside
 
-        images = warp.read(case.stage.images.array, grid, centre_mm, case.scaling).numpy()
+        images = read(self._mapped(case.stage.images.path), case.scaling).numpy()
         inputs = [
             torch.from_numpy(vary_intensities(image[None], plan, name == "adc", random)) * inside
             for name, image in zip(case.stage.images.names, images, strict=True)
         ]
         if case.context:
             mistaken = warp.mistaken(plan.guide_error_mm, random)
-            inputs.append(mistaken.read(case.context.array, case.context.grid, centre_mm))
+            inputs.append(mistaken.over(case.context.grid, centre_mm)(self._mapped(case.context.path)))
 
-        labels = dict(
-            zip(case.stage.targets.names, warp.read(case.stage.targets.array, grid, centre_mm) / FULL, strict=True)
-        )
+        labels = dict(zip(case.stage.targets.names, read(self._mapped(case.stage.targets.path)) / FULL, strict=True))
         known = dict.fromkeys(labels, inside)
         if "pz" in labels:
             # Zones are learnt as a choice between the two, wherever either was drawn.

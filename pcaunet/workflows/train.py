@@ -2,8 +2,8 @@
 
 import logging
 import time as clock
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from pcaunet.reporting.prior_picture import save_prior_picture
 from pcaunet.reporting.progress import save_progress_plot
 from pcaunet.run import ALL, Fold, Run
 from pcaunet.training.fold import FoldJob, train_fold
+from pcaunet.training.logbook import logging_to
 from pcaunet.training.ranks import join_ranks
 from pcaunet.training.schedule import parse_duration
 from pcaunet.training.start import Start
@@ -71,7 +72,7 @@ def train_model(
         def prepare() -> Mapping[str, CachedCase]:
             for name in chosen:
                 held.enter_context(exclusive(place.training, f"fold_{name}"))
-            held.enter_context(_logging_to(place.training / "training.log"))
+            held.enter_context(logging_to(place.training / "training.log"))
             with exclusive(place.shared, wait=True):
                 return fill_cache(list(cases.values()), plan, place.cases_cache)
 
@@ -175,18 +176,3 @@ def _plot_progress(job: FoldJob) -> None:
 def _plot_prior(job: FoldJob) -> None:
     if job.plan.prior and (member := job.member()):
         save_prior_picture(Prior.from_arrays(member.weights("prior")), member.folder / "prior.png", job.simulated)
-
-
-@contextmanager
-def _logging_to(path: Path) -> Iterator[None]:
-    logger, handler = logging.getLogger("pcaunet"), logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-        logger.removeHandler(handler)
-        handler.close()
