@@ -13,8 +13,9 @@ from skimage.measure import grid_points_in_poly
 
 from pcaunet.cohort.case import Case, ReadOptions, Source
 from pcaunet.cohort.dicom.find import find_series
-from pcaunet.cohort.dicom.labels import read_structures, structure_of
+from pcaunet.cohort.dicom.labels import read_structures
 from pcaunet.cohort.dicom.pixels import read_stack
+from pcaunet.cohort.structures import structure_of
 from pcaunet.errors import CaseError
 from pcaunet.geometry import Volume
 from pcaunet.prediction import Detection, Prediction

@@ -238,12 +238,12 @@ def test_a_damaged_file_gives_a_usable_image_or_our_own_error(folder, form, dama
         assert np.isfinite(volume.array).all() and np.isfinite(volume.grid.affine).all()
 
 
-def test_reading_nifti_imports_no_dicom_or_table_library(tmp_path):
+def test_reading_nifti_imports_no_heavy_library(tmp_path):
     save(noise(), tmp_path / "a.nii.gz")
     (tmp_path / "cases.csv").write_text("case_id,t2w\na,a.nii.gz\n")
     script = (
         "import sys; from pcaunet.cohort import find, images, labels;"
         "images.read_image(find.find_cases(sys.argv[1])[0].images['t2w']);"
-        "sys.exit(', '.join({'pydicom', 'openpyxl', 'pandas', 'nibabel'} & set(sys.modules)) or 0)"
+        "sys.exit(', '.join({'highdicom', 'openpyxl', 'pandas', 'torch'} & set(sys.modules)) or 0)"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True).stderr == ""

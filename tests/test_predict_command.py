@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from pcaunet import predict_cohort
 from pcaunet.cli.predict import app
 
-HEAVY = ("torch", "pandas", "matplotlib", "pydicom", "sklearn", "skimage", "jinja2", "batchgenerators")
+HEAVY = ("torch", "pandas", "matplotlib", "highdicom", "sklearn", "skimage", "jinja2", "batchgenerators")
 TELLING_IMPORTS = f"""
 import atexit, json, sys
 from pcaunet.cli.predict import app

@@ -118,7 +118,7 @@ def _masks(description: _Description, options: ReadOptions) -> dict[str, dict[st
     """For each of our labels that the one label file holds, the fields of its Source."""
     kinds: dict[str, set[int]] = defaultdict(set)
     for name, values in description.labels.items():
-        kind = structure_of(name, options.structures)
+        kind = structure_of((name,), options.structures)
         if kind is None and name != "ignore":
             remedy = f"Pass --structure '{name}=CLASS', with gland, pz, tz, lesion or ignore."
             return {"gland": {"problem": (f"the meaning of the label '{name}' in {DESCRIPTION} is unknown", remedy)}}

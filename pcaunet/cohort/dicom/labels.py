@@ -1,8 +1,6 @@
 """DICOM SEG and RTSTRUCT as labels: which structure is what, and placing it on the scan."""
 
-import re
 from collections import defaultdict
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -11,35 +9,13 @@ from pcaunet.cohort.case import ReadOptions, Structure
 from pcaunet.cohort.dicom.outlines import Outline, regions, segments
 from pcaunet.cohort.dicom.study import DicomStudy
 from pcaunet.cohort.dicom.tags import DicomFile, reading
+from pcaunet.cohort.structures import structure_of
 from pcaunet.errors import CaseError
 from pcaunet.geometry import Array, Grid, Volume
 from pcaunet.scan import PZ, TZ
 
-_USUAL_NAMES: dict[Structure, str] = {
-    "gland": r"(whole ?)?(prostat[ae]?|gland)( ?(whole ?)?gland)?|wg|wp",
-    "pz": r"(prostat[ae] )?(pz|peripheral( ?zone)?)( of( the)? prostate)?",
-    "tz": r"(prostat[ae] )?(tz|cz|cg|afm?s|transition(al)?( ?zone)?|central ?(zone|gland)"
-    r"|anterior fibromuscular stroma)( of( the)? prostate)?",
-    "lesion": r"(index |dominant |prostate )?(lesions?|tumou?r(roi)?|cancer|neoplasm|dil|(cs)?pca|gtv ?p?)"
-    r"( (pz|tz|cz|left|right|l|r|dil|boost|primary))*",
-}
-_NUMBER_OR_SCAN = re.compile(r"\d+|\b(t2w?|mri?)\b")
 _SAME_DICE = 0.95
 _LEAST_SHARE_INSIDE = 0.5
-
-
-def structure_of(names: tuple[str, ...], mapping: dict[str, Structure]) -> Structure | None:
-    """The user's mapping, with * and ? as wildcards, comes before the usual names. Letter case never matters."""
-    for name in map(str.casefold, names):
-        for pattern in sorted(mapping, key=lambda pattern: pattern.casefold() != name):
-            if pattern.casefold() == name or fnmatchcase(name, pattern.casefold()):
-                return mapping[pattern]
-    for name in names:
-        plain = " ".join(_NUMBER_OR_SCAN.sub(" ", re.sub(r"[\W_]", " ", name.casefold())).split())
-        for structure, pattern in _USUAL_NAMES.items():
-            if re.fullmatch(pattern, plain):
-                return structure
-    return None
 
 
 def read_structures(
