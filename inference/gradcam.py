@@ -17,6 +17,8 @@ from pcaunet.plan import CLASSES, ClassName, Plan
 from pcaunet.prediction import Prediction
 
 LAST_LAYER = "decoder.0"
+DEFAULT_LAYER = "encoder.0"
+"""The best in the deletion test, apart from the last, which only repeats the logit."""
 _LEAST_SEEN = 0.95
 
 
@@ -114,7 +116,7 @@ class GradCAM:
 
     def layer_for(self, plan: Plan) -> str:
         if self.layer is None and plan.preset != "gunashekar2022":
-            return "encoder.1"
+            return DEFAULT_LAYER
         return LAST_LAYER if self.layer in (None, "last") else str(self.layer)
 
     def method_for(self, plan: Plan) -> Method:

@@ -60,7 +60,7 @@ def describe(voxels: Voxels) -> str:
     """Equal only for equal voxels, in any process."""
     if not isinstance(voxels, Volume):
         return repr(voxels)
-    return f"Mask({content_hash([hashlib.sha256(np.packbits(voxels.array != 0)).hexdigest(), voxels.grid])})"
+    return f"Mask({content_hash([hashlib.sha256(np.packbits(voxels.array != 0).tobytes()).hexdigest(), voxels.grid])})"
 
 
 def voxel_parts(voxels: Voxels, class_name: ClassName, prediction: Prediction) -> dict[str, Volume]:

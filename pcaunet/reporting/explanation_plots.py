@@ -66,7 +66,7 @@ def save_plots(path: Path, explanation: Explanation, class_name: str) -> None:
     tests = explanation.figures[class_name]
     figure = Figure((12.6, 6.8), layout="constrained")
     figure.suptitle(" ".join([f"Heat maps of the class {class_name}.", *explanation.caveats]), fontsize="medium")
-    top, bottom = figure.subfigures(2)
+    top, bottom = figure.subfigures(2, squeeze=False).flat
     iou, deletion = top.subplots(1, 2)
     _draw(iou, tests.get("iou", {}), "δ", "IoU with the reference", "No reference")
     for line, masks in zip(list(iou.lines), tests.get("mask_iou", {}).values(), strict=True):
