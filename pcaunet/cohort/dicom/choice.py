@@ -75,7 +75,8 @@ def choose(
     try:
         chosen = chooser.choose(structures)
     except CaseError as error:
-        chosen = {"problem": (error.cause, error.remedy)}
+        labels = tuple(file.path for file in structures if not file.is_ours)
+        chosen = {"problem": (error.cause, error.remedy), "structures": labels}
     passed_over = [one.protocol.passed_over(reason) for one, reason in chooser.reasons.items() if reason]
     passed_over += [file.protocol.passed_over(reason) for file, reason in chooser.rejected_structures]
     passed_over = sorted(dict.fromkeys(passed_over), key=lambda one: one.series or 0)

@@ -1,5 +1,6 @@
 """Finding the studies in a DICOM tree, and naming them after their folders."""
 
+import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,8 @@ from pcaunet.cohort.dicom.series import Series
 from pcaunet.cohort.dicom.study import DicomStudy, Stack
 from pcaunet.errors import CaseError
 from pcaunet.files import content_hash
+
+logger = logging.getLogger(__name__)
 
 _PLACEHOLDER_ID = re.compile(r"anon(ym(ous|i[sz]ed))?|unknown|none|n/?a|patient ?(id)?|removed|[\W0x]*", re.IGNORECASE)
 _EXPORT_FOLDER = re.compile(
@@ -38,6 +41,8 @@ def find_studies(folder: Path, options: ReadOptions) -> list[tuple[str, DicomStu
     for path in headers.damaged:
         top = root / path.relative_to(root).parts[0] if path.parent != root else root
         damaged[next((parent for parent in path.parents if parent in homes), top)].append(path)
+    for paths in damaged.values():
+        logger.warning("%s, such as %s.", _describe(paths), paths[0])
     found = [
         (home, _suffix(study), _study(study, home, damaged.get(home, []), options))
         for study, home in zip(studies, homes, strict=True)
@@ -160,4 +165,5 @@ def _unreadable(home: Path, damaged: Sequence[Path]) -> DicomStudy:
 
 
 def _describe(damaged: Sequence[Path]) -> str:
-    return f"{len(damaged)} of the DICOM files cannot be read, such as {damaged[0].name}"
+    """For the tables, so without a file's name: exports put the patient's name there."""
+    return f"{len(damaged)} of the DICOM files cannot be read"
