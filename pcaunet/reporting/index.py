@@ -68,7 +68,6 @@ def _doubt(summary: CaseSummary) -> tuple[bool, int, float]:
 
 
 def _link(summary: CaseSummary, output: Path) -> str | None:
-    folder = summary.folder or summary.case_id
-    if summary.status == "ok" and (output / folder / "report.html").exists():
-        return f"./{quote(os.fsencode(folder))}/report.html"
+    if summary.status == "ok" and (output / summary.case_id / "report.html").exists():
+        return f"./{quote(os.fsencode(summary.case_id))}/report.html"
     return None

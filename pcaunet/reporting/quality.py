@@ -38,13 +38,16 @@ TOLERANCES = {
 LIMITS = {
     "diffusion_shift_mm": (0.0, 3.0, "the diffusion images lay {:.1f} mm from the T2W at the gland"),
     "gland_ml": (10.0, 300.0, "the gland's volume of {:.1f} mL is implausible"),
-    "gland_at_edge": (0.0, 0.3, "the gland is cut off: it meets the scan's edge with {:.0%} of its largest section"),
+    "gland_at_edge": (0.0, 0.3, "the gland is cut off or overdrawn: {:.0%} of its largest section meets the edge"),
     "gland_fill": (0.28, 0.75, "the gland's shape is implausible: it fills {:.0%} of the box around it"),
     "gland_elongation": (1.0, 2.2, "the gland's shape is implausible: it is {:.1f} times as long as it is wide"),
     "gland_certainty": (0.75, 1.0, "the model is unsure of the gland: it expects a Dice of only {:.2f}"),
     "member_agreement": (0.8, 1.0, "the folds disagree: one's gland has a Dice of only {:.2f} with the ensemble's"),
 }
 """Limits that hold whatever the training cohort. An ellipsoid fills 52% of its box."""
+
+_EDGE_MM = 2.9
+"""A network rounds a cut gland off a pixel or two short of the edge. This is less than the usual slice."""
 
 
 class Quality(Document):
@@ -124,10 +127,11 @@ def _prediction_measures(prediction: Prediction) -> Iterator[tuple[str, float]]:
 
 
 def _share_at_edge(gland: Volume, t2w: Volume) -> float:
-    """The gland's largest section on a face of the scan, as a share of its largest section parallel to that face."""
-    shares = [0.0]
+    """The gland's largest section at a face of the scan, as a share of its largest section parallel to that face."""
+    shares = []
     for axis, (start, stop) in enumerate(t2w.grid.box_over(gland.grid)):
         sections = gland.array.sum(tuple({0, 1, 2} - {axis}))
-        at_faces = (sections[0] * (start == 0), sections[-1] * (stop == t2w.array.shape[axis]))
-        shares.append(float(max(at_faces) / sections.max()))
+        from_face = np.minimum(np.arange(start, stop), t2w.array.shape[axis] - 1 - np.arange(start, stop))
+        near = (from_face == 0) | ((from_face + 0.5) * t2w.grid.spacing_mm[2 - axis] < _EDGE_MM)
+        shares.append(float(sections[near].max(initial=0) / sections.max()))
     return max(shares)

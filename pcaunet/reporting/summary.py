@@ -37,17 +37,10 @@ class CaseSummary(Document):
     model_simulated: bool | None = None
     scan_simulated: bool | None = None
     seen_in_training: bool | None = None
-    folder: str | None = None
-    """The name of the case's folder, where that is not its id."""
 
 
 def summarise_case(
-    prediction: Prediction,
-    case: Case,
-    models: Sequence[Model],
-    *,
-    folder: str | None = None,
-    warnings: Sequence[str] = (),
+    prediction: Prediction, case: Case, models: Sequence[Model], *, warnings: Sequence[str] = ()
 ) -> CaseSummary:
     """`warnings` are any that arose after prediction."""
     quality = check_quality(prediction, models)
@@ -60,15 +53,12 @@ def summarise_case(
         quality=quality,
         scan_simulated=case.simulated,
         seen_in_training=any(scan_hash in member.record.seen_scans for model in models for member in model.members),
-        folder=folder,
         **_about(models),
     )
 
 
-def summarise_failure(
-    case_id: str, message: str, models: Sequence[Model] = (), *, folder: str | None = None
-) -> CaseSummary:
-    return CaseSummary(case_id=case_id, status="failed", message=message, folder=folder, **_about(models))
+def summarise_failure(case_id: str, message: str, models: Sequence[Model] = ()) -> CaseSummary:
+    return CaseSummary(case_id=case_id, status="failed", message=message, **_about(models))
 
 
 def write_cohort_tables(summaries: Sequence[CaseSummary], output: Path) -> None:
