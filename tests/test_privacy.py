@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import warnings
 
 import dicom_builders as dicom
@@ -57,15 +58,18 @@ def test_no_patient_tag_reaches_any_output_but_the_dicom_objects(tiny_model, tmp
     cut = save_study(cohort / "Quillfeather_2", "cut")[3]
     cut.with_name("QUILLFEATHER.MR.0004.IMA").write_bytes(cut.read_bytes()[:-500])
     cut.unlink()
-    (cohort / "cohort.csv").write_text("case_id,dicom\nwhole,Quillfeather_1\ncut,Quillfeather_2\n")
+    (cohort / "Quillfeather_3").mkdir()
+    (cohort / "Quillfeather_3/QUILLFEATHER.MR.0001.IMA").touch()
+    rows = "whole,Quillfeather_1\ncut,Quillfeather_2\nempty,Quillfeather_3\n"
+    (cohort / "cohort.csv").write_text(f"case_id,dicom\n{rows}")
     with warnings.catch_warnings(record=True, action="always") as warned:
         result = predict_cohort(cohort / "cohort.csv", out, tiny_model, dicom=["seg", "rtstruct"], gradcam=True)
-    assert list(result.failures) == ["cut"]
+    assert list(result.failures) == ["cut", "empty"]
 
     source = pydicom.dcmread(next(cohort.glob("*_1/SE2/*")))
     secrets = [part.lower() for value in (*IDENTITY.values(), source.StudyInstanceUID) for part in value.split("^")]
     texts = {"warnings": " ".join(str(warning.message) for warning in warned).encode()}
-    texts["log"] = "".join(line for line in caplog.messages if not line.startswith("case cut:")).encode()
+    texts["log"] = re.sub(r"\S*/cohort/\S*", "the user's own path", caplog.text).encode()
     for path in filter(lambda path: path.is_file(), out.rglob("*")):
         texts[path.name] = texts.get(path.name, b"") + (gzip.decompress if path.suffix == ".gz" else bytes)(
             path.read_bytes()
