@@ -15,7 +15,7 @@ Vote = dict[str, Volume]
 
 
 def member_vote(run: MemberRun, located: Volume | None) -> Vote:
-    """The locator sees the whole gland and the main network its edge; their mean beats either."""
+    """The locator has a say in the gland, since it alone has seen the whole of it in training."""
     vote: Vote = {
         name: Volume(array, run.grid) for name, array in zip(run.plan.classes, run.probabilities, strict=True)
     }

@@ -113,7 +113,7 @@ class StagePlan(Document):
 class LocatorPlan(StagePlan):
     time_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
     """Its part of a fold's --time."""
-    vote: Fraction = 0.5
+    vote: Fraction = 0.25
     """Its weight in the final gland, beside the main network's."""
 
 

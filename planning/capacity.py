@@ -65,7 +65,7 @@ def size_locator(cohort: CohortSummary, decisions: Decisions) -> None:
         decisions.decide("locator.time_share", 0.25, "Lesions are the harder task, and the main network's alone.")
     else:
         decisions.decide(
-            "locator.time_share", 0.6, "Both networks outline the gland, and the locator gains more from time."
+            "locator.time_share", 0.5, "Both networks outline the gland."
         )
 
 
