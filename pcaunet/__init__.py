@@ -24,6 +24,7 @@ _PUBLIC = {
     "workflows.comparison": ["compare_priors"],
     "workflows.demo": ["run_demo"],
     "workflows.explain": ["explain_model"],
+    "workflows.export": ["export_onnx"],
     "workflows.planning": ["check_cohort", "plan_cohort"],
     "workflows.predict": ["predict_cohort"],
     "workflows.train": ["train_model"],
