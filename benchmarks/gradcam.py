@@ -88,12 +88,15 @@ def tiles_against_one_pass(probe, weights, layer):
     patch_zyx = np.array(plan.patch_size[::-1])
     weights, inputs = around(weights, probe.run.inputs, patch_zyx * (1, 4, 4))
     for method in METHODS:
-        maps = []
+        maps, counts = [], []
         for patches in (16, 9):
             limit = plan.inference.model_copy(update={"largest_pass_voxels": int(patches * patch_zyx.prod())})
             run = replace(probe.run, inputs=inputs, plan=plan.model_copy(update={"inference": limit}))
-            maps.append(replace(probe, run=run).attribute(weights, layer, method).heat.ravel())
-        print(f"{method}, four tiles against one pass: correlation {np.corrcoef(maps)[0, 1]:.5f} (target 0.99)")
+            limited = replace(probe, run=run)
+            maps.append(limited.attribute(weights, layer, method).heat.ravel())
+            counts.append(len(limited.tiling().windows))
+        found = f"correlation {np.corrcoef(maps)[0, 1]:.5f} (target 0.99)" if counts[0] == 1 else "no one pass fits"
+        print(f"{method}, {counts[1]} tiles against one pass: {found}")
 
 
 def sanity_tests(arguments, class_name):

@@ -106,7 +106,7 @@ class Probe:
 
         The map is for all parts together. With `by_input`, each part costs a backward pass of its own.
         """
-        tiling = self._tiling()
+        tiling = self.tiling()
         windows = tiling.windows
         inputs = tiling.pad(self._tensor(self.run.inputs))
         seeds = tiling.pad(self._tensor(parts if by_input else parts.sum(0, keepdims=True)))
@@ -183,7 +183,7 @@ class Probe:
         with module.register_forward_hook(lambda _module, _inputs, output: seen.append(output.requires_grad_())):
             yield seen
 
-    def _tiling(self) -> Tiling:
+    def tiling(self) -> Tiling:
         """The prediction's tiles, but smaller where their gradients would not fit in memory."""
         plan, shape_zyx = self.run.plan, as_size(self.run.inputs.shape[1:])
         largest = min(plan.inference.largest_pass_voxels, int(_PASS_BYTES / _bytes_per_voxel(plan.network)))

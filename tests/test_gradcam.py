@@ -93,7 +93,7 @@ def test_tiles_agree_with_one_pass(architecture, method, monkeypatch):
         member_run(small_plan(architecture=architecture, patch_size=(16, 16, 2), largest_pass=voxels), shape_zyx, 2)
         for voxels in (2**22, 2 * 80 * 80)
     )
-    assert len(Probe.of(tiled, "lesion")._tiling().windows) >= 9
+    assert len(Probe.of(tiled, "lesion").tiling().windows) >= 9
     expected, found = (explain([run], box, layer="encoder.1", method=method)[0] for run in (whole, tiled))
     assert np.corrcoef(expected.ravel(), found.ravel())[0, 1] >= 0.99
     assert np.abs(found - expected).max() < 0.03 * expected.max()
