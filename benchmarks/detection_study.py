@@ -50,9 +50,10 @@ def planned(painted, out, preset):
 def shared_locator(painted, out):
     run = planned(painted, out, "default")
     with FileLock(out / "locator.lock"):
-        variant = run.variant(out / "locator", run.plan().changed({"locator.time_share": 0.8}, ""))
-        pcaunet.train_model(variant, folds="all", time=LOCATOR_SECONDS / 0.8)
-    return variant.model
+        if not (out / "locator/model/fold_all/member.json").exists():
+            variant = run.variant(out / "locator", run.plan().changed({"locator.time_share": 0.8}, ""))
+            pcaunet.train_model(variant, folds="all", time=LOCATOR_SECONDS / 0.8)
+    return out / "locator/model"
 
 
 def run_arm(painted, folder, arm, seed, arguments):
@@ -95,7 +96,7 @@ def main():
     parser.add_argument("arms", nargs="+", choices=ARMS)
     parser.add_argument("--on", choices=["development", "test"], required=True)
     parser.add_argument("--seeds", type=lambda text: [int(seed) for seed in text.split(",")], default=[0])
-    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--seconds", type=float, default=100)
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.WARNING)
     arguments.out.mkdir(parents=True, exist_ok=True)

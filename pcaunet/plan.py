@@ -51,9 +51,9 @@ class LossPlan(Document):
     kind: Literal["cross_entropy", "focal"] = "cross_entropy"
     focal_alpha: Fraction = 0.75
     focal_gamma: NonNegativeFloat = 2.0
-    lesion_weight: NonNegativeFloat = 1.0
+    lesion_weight: NonNegativeFloat = 30.0
     dice_weight: NonNegativeFloat = 1.0
-    lesion_dice_weight: NonNegativeFloat = 1.0
+    lesion_dice_weight: NonNegativeFloat = 0.0
 
 
 class OptimiserPlan(Document):

@@ -87,6 +87,7 @@ def _decide_classes(fingerprint: Fingerprint, decisions: Decisions) -> None:
         decisions.overrule("classes", classes, f"Those of the preset's classes that are labelled. {reason}")
     if "lesion" in classes:
         found = sorted({value for case in fingerprint.cases for value in case.lesion_values})
+        decisions.decide("training.loss.lesion_dice_weight", 0.0, "Cross-entropy alone ranked simulated lesions best.")
         decisions.decide("lesion_values", None, f"Every value but 0 counts as lesion; the masks hold {found}.")
 
 
