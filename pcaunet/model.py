@@ -144,4 +144,4 @@ class Model:
         """Changes whenever a prediction could."""
         documents = (self.card, self.calibration, *(member.record for member in self.members))
         plan = self.plan.model_dump(exclude={"reasons"})
-        return content_hash([plan, *(document.model_dump() for document in documents if document)])
+        return content_hash([plan, *(document.model_dump(exclude={"seconds"}) for document in documents if document)])

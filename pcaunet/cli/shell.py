@@ -1,6 +1,8 @@
 """What every command does around its Python call: messages, signals and exit codes."""
 
+import atexit
 import functools
+import gc
 import logging
 import os
 import signal
@@ -32,6 +34,9 @@ def command(function: Callable[..., int | None]) -> typer.Typer:
         log.setLevel(logging.INFO)
         # Schedulers stop a job with SIGTERM: unwind as for Ctrl-C, so that checkpoints and tables are written.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # Importing torch makes a million lasting objects. Sweeping them, then and at exit, costs over a second.
+        gc.set_threshold(100_000, 50, 100)
+        atexit.register(gc.freeze)
         try:
             raise typer.Exit(function(**arguments) or 0)
         except PcaunetError as error:

@@ -97,9 +97,9 @@ def train_model(
         for job in map(jobs.__getitem__, chosen):
             if ranks.from_first(job.is_finished):
                 log.info("Fold %s has had this much training already.", job.name)
-                continue
-            log.info("Fold %s: training on %d cases, on %s.", job.name, len(job.cases), ranks.device)
-            train_fold(job, ranks, since, _plot_progress)
+            else:
+                log.info("Fold %s: training on %d cases, on %s.", job.name, len(job.cases), ranks.device)
+                train_fold(job, ranks, since, _plot_progress)
             if ranks.is_first:
                 _plot_prior(job)
                 if job.validation:
