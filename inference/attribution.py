@@ -150,7 +150,8 @@ class Probe:
         gradient, to_inputs = torch.zeros_like(features), {}
         for part, seed in enumerate(seeds):
             if seed.any():
-                to_layer, *to_tile = torch.autograd.grad(scores, targets, seed, retain_graph=True)
+                # As a scalar, since passing the seed as grad_outputs makes torch import sympy.
+                to_layer, *to_tile = torch.autograd.grad((scores * seed).sum(), targets, retain_graph=True)
                 gradient += to_layer
                 if to_tile:
                     to_inputs[part] = to_tile[0][0]
