@@ -1,0 +1,81 @@
+"""One tool's sliding window over FOLDER/volumes.npz, with a model's main network: sliding_windows.py TOOL MODEL FOLDER
+
+Each tool has a process of its own, since pcaunet's settings for the memory allocator would help the others too.
+"""
+
+import json
+import sys
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from pcaunet.model import Model
+from pcaunet.networks.unet import main_network
+
+OVERLAP, REPEATS = 0.5, 3
+
+
+def pcaunet(network, plan):
+    from pcaunet.inference.engine import Engine
+    from pcaunet.networks.device import choose_device
+    from pcaunet.plan import InferencePlan
+
+    tiled = InferencePlan(flip=False, largest_pass_voxels=int(np.prod(plan.patch_size)), tile_overlap=OVERLAP)
+    engine = Engine(network, plan, tiled, choose_device("cpu"))
+    return {"default": lambda volume: engine.probabilities(volume)[0] > 0.5}
+
+
+def nnunet(network, plan):
+    from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+
+    predictor = nnUNetPredictor(OVERLAP, use_mirroring=False, device=torch.device("cpu"), allow_tqdm=False)
+    predictor.network = network
+    predictor.configuration_manager = SimpleNamespace(patch_size=plan.patch_size[::-1])
+    predictor.label_manager = SimpleNamespace(num_segmentation_heads=network.outputs.count)
+
+    def logits(batch):
+        return predictor.predict_sliding_window_return_logits(batch[0])[None]
+
+    return {"default": partial(gland, network, logits)}
+
+
+def monai(network, plan):
+    from monai.inferers import SlidingWindowInferer
+
+    inferers = {
+        size: SlidingWindowInferer(plan.patch_size[::-1], size, OVERLAP, "gaussian") for size in (1, 2, 4, 8, 16)
+    }
+    return {
+        f"sw_batch_size={size}": partial(gland, network, partial(inferer, network=network))
+        for size, inferer in inferers.items()
+    }
+
+
+@torch.inference_mode()
+def gland(network, logits, volume):
+    return (network.outputs.log_odds(logits(torch.from_numpy(volume)[None]))[0, 0] > 0).numpy()
+
+
+def main(tool, model, folder):
+    network = main_network(model.plan).load_weights(model.members[0].weights("main")).eval()
+    volumes = dict(np.load(folder / "volumes.npz"))
+    settings = {"pcaunet": pcaunet, "nnunet": nnunet, "monai": monai}[tool](network, model.plan)
+    masks, seconds = {}, {setting: dict.fromkeys(volumes, np.inf) for setting in settings}
+    for _ in range(REPEATS):
+        for setting, segment in settings.items():
+            for name, volume in volumes.items():
+                start = perf_counter()
+                masks[name] = segment(volume)
+                seconds[setting][name] = min(seconds[setting][name], perf_counter() - start)
+    np.savez(folder / f"{tool}.npz", **masks)
+    totals = {setting: sum(each.values()) for setting, each in seconds.items()}
+    figures = {"seconds": min(totals.values()), "by_setting": totals, "torch": torch.__version__}
+    (folder / f"{tool}.json").write_text(json.dumps(figures | {"threads": torch.get_num_threads()}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Model.load(sys.argv[2]), Path(sys.argv[3]))
