@@ -1,13 +1,15 @@
-"""Predicting many cases: threads read ahead and write behind while the networks run."""
+"""Predicting many cases: each thread takes one from its files to its results."""
 
 import errno
 import logging
+import threading
 import warnings
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pcaunet.cohort.case import IMAGE_SUFFIX, Case
 from pcaunet.errors import CaseError, PcaunetError
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _NO_CASE_COULD_BE_WRITTEN = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
-_MOST_THREADS = 6
+_MOST_LANES = 6
 
 
 class CaseWriter(Protocol):
@@ -33,11 +35,6 @@ class CaseWriter(Protocol):
     def write(self, case: Case, prediction: Prediction, folder: Path) -> dict[str, Any]: ...
 
     def describe_failure(self, case: Case, message: str) -> dict[str, Any]: ...
-
-
-@dataclass(frozen=True)
-class Failure:
-    message: str
 
 
 @dataclass
@@ -50,50 +47,51 @@ class Batch:
 
     def run(self, states: Sequence[CaseState]) -> Generator[CaseRecord, None, None]:
         """In order. Only a few cases are in memory at a time."""
-        threads = min(usable_cpus(), _MOST_THREADS)
-        scans = cast(Generator[Scan | Failure, None, None], in_threads(self._read, states, threads=threads))
+        lanes = min(usable_cpus(), _MOST_LANES, len(states))
         # The DICOM libraries' warnings quote patients' names. Threads share one filter, so it is set around them all.
-        with warnings.catch_warnings(action="ignore", category=UserWarning), closing(scans):
-            outcomes = ((state, self._predict(state.case, scan)) for state, scan in zip(states, scans, strict=True))
-            yield from in_threads(lambda outcome: self._write(*outcome), outcomes, threads=threads)
+        with warnings.catch_warnings(action="ignore", category=UserWarning), ExitStack() as held:
+            starting = threading.Lock()
 
-    def _read(self, state: CaseState) -> Scan | Failure:
-        try:
-            return self.models.load(state.case)
-        except Exception as error:
-            return _failure(state.case, error)
+            @cache
+            def start() -> Callable[[Scan], Prediction]:
+                return held.enter_context(self.predictor().shared(lanes))
 
-    def _predict(self, case: Case, scan: Scan | Failure) -> Prediction | Failure:
-        if isinstance(scan, Failure):
-            return scan
-        predictor = self.predictor()
-        try:
-            return predictor.predict(scan)
-        except Exception as error:
-            return _failure(case, error)
+            def do_case(state: CaseState) -> CaseRecord:
+                try:
+                    scan = self.models.load(state.case)
+                except Exception as error:
+                    return self._write_failure(state, _failure(state.case, error))
+                with starting:
+                    predict = start()
+                try:
+                    prediction = predict(scan)
+                except Exception as error:
+                    return self._write_failure(state, _failure(state.case, error))
+                return self._write(state, prediction)
 
-    def _write(self, state: CaseState, outcome: Prediction | Failure) -> CaseRecord:
-        if isinstance(outcome, Failure):
-            return self._write_failure(state, outcome)
+            # The extra thread reads or writes while every lane predicts.
+            yield from in_threads(do_case, states, threads=lanes + 1)
+
+    def _write(self, state: CaseState, prediction: Prediction) -> CaseRecord:
         try:
             with self.results.writing_case(state) as folder:
                 record = self._record(
                     state,
                     status="ok",
-                    seen_in_training=self.models.has_seen(outcome.scan),
-                    provenance=outcome.scan.provenance,
-                    notes=outcome.notes,
-                    summary=self.writer.write(state.case, outcome, folder),
+                    seen_in_training=self.models.has_seen(prediction.scan),
+                    provenance=prediction.scan.provenance,
+                    notes=prediction.notes,
+                    summary=self.writer.write(state.case, prediction, folder),
                 )
                 record.save(folder / RECORD)
         except Exception as error:
             return self._write_failure(state, _failure(state.case, error))
         return record
 
-    def _write_failure(self, state: CaseState, failure: Failure) -> CaseRecord:
+    def _write_failure(self, state: CaseState, message: str) -> CaseRecord:
         """This takes the case's earlier result away."""
-        summary = self.writer.describe_failure(state.case, failure.message)
-        record = self._record(state, status="failed", message=failure.message, summary=summary)
+        summary = self.writer.describe_failure(state.case, message)
+        record = self._record(state, status="failed", message=message, summary=summary)
         try:
             if not self.results.is_foreign(state.case):
                 with self.results.writing_case(state) as folder:
@@ -117,15 +115,13 @@ def _stop_if_general(error: Exception) -> None:
         ) from error
 
 
-def _failure(case: Case, error: Exception) -> Failure:
+def _failure(case: Case, error: Exception) -> str:
     """The terminal gets all. What is stored travels with the results, so it holds no folder's or DICOM file's name."""
     _stop_if_general(error)
     if isinstance(error, CaseError):
         log.error("%s", error.describe(case.case_id))
         named = error.file and not case.dicom and (IMAGE_SUFFIX.search(error.file.name) or error.file.suffix == ".bval")
-        return Failure(
-            str(CaseError(error.cause, error.remedy, Path(error.file.name) if named and error.file else None))
-        )
+        return str(CaseError(error.cause, error.remedy, Path(error.file.name) if named and error.file else None))
     if isinstance(error, OSError) and error.strerror:
         message = f"a file cannot be read or written: {error.strerror}. Mend that, and run the command again."
     elif isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
@@ -134,4 +130,4 @@ def _failure(case: Case, error: Exception) -> Failure:
         message = f"an unexpected {type(error).__name__} occurred. Please report it as a fault of pcaunet."
     log.error("case %s: %s (%s)", case.case_id, message, error)
     log.debug("case %s", case.case_id, exc_info=error)
-    return Failure(message)
+    return message

@@ -1,5 +1,7 @@
 """One trained network, ready to give probabilities."""
 
+import threading
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch
@@ -11,6 +13,9 @@ from pcaunet.inference.tiling import Tiling
 from pcaunet.networks.device import mixed_precision
 from pcaunet.networks.unet import UNet
 from pcaunet.plan import InferencePlan, StagePlan
+
+_ONE_PASS_ON_A_GPU = threading.Lock()
+"""Or memory would grow with the number of threads."""
 
 
 class Engine:
@@ -24,7 +29,8 @@ class Engine:
     @torch.inference_mode()
     def probabilities(self, inputs: Array) -> Array:
         """From (input, z, y, x) to (class, z, y, x)."""
-        return self.tiling(inputs).run(self._tile, torch.tensor(inputs, device=self.device)).cpu().numpy()
+        with _ONE_PASS_ON_A_GPU if self.device.type == "cuda" else nullcontext():
+            return self.tiling(inputs).run(self._tile, torch.tensor(inputs, device=self.device)).cpu().numpy()
 
     def _tile(self, tile: Tensor) -> Tensor:
         # The guide and the prior are channels, so they flip with the image.

@@ -77,9 +77,12 @@ class GradCAM:
         volume_ml = sum(part.volume_ml for part in parts.values())
         seen_ml = sum(float(part.resampled(probes[0].run.grid).array.sum()) for part in parts.values())
         seen_ml *= probes[0].run.grid.voxel_ml
-        warnings = []
+        warnings: list[str] = []
+        remarks: list[str] = []
         if not parts:
-            warnings.append(f"{name} is empty: {self._why_no_voxels(class_name)}")
+            # A case without lesions is an ordinary result.
+            is_negative = class_name == "lesion" and self.voxels == "predicted"
+            (remarks if is_negative else warnings).append(f"{name} is empty: {self._why_no_voxels(class_name)}")
         elif not seen_ml:
             warnings.append(f"{name} is empty: its voxels lie outside the crop that the network sees")
         elif not heat.raw_peak:
@@ -96,7 +99,9 @@ class GradCAM:
             "raw_peak": heat.raw_peak,
             "input_shares": heat.input_shares,
         }
-        return HookResult(maps={name: heat.volume}, notes={name: notes}, warnings=tuple(warnings))
+        return HookResult(
+            maps={name: heat.volume}, notes={name: notes}, warnings=tuple(warnings), remarks=tuple(remarks)
+        )
 
     def check(self, plans: Sequence[Plan]) -> ClassName:
         """The class to explain. Raises unless these models have it, and the layer."""

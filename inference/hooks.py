@@ -32,6 +32,8 @@ class HookResult:
     notes: Mapping[str, Any] = field(default_factory=dict)
     """For case.json."""
     warnings: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()
+    """Shown with the case, but no reason to doubt it."""
 
 
 class Hook(Protocol):

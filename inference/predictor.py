@@ -1,9 +1,12 @@
 """Locate, segment, vote, find lesions, then run the hooks."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from pcaunet.cohort.case import Case
 from pcaunet.errors import CaseError
@@ -42,8 +45,25 @@ class Predictor(ModelSet):
                 maps={**prediction.maps, **maps},
                 notes={**prediction.notes, **added.notes},
                 warnings=(*prediction.warnings, *added.warnings),
+                remarks=(*prediction.remarks, *added.remarks),
             )
         return prediction
+
+    @contextmanager
+    def shared(self, lanes: int) -> Iterator[Callable[[Scan], Prediction]]:
+        """A `predict` that many threads may call. Cases side by side use the cores better than one spread over them."""
+        lanes = 1 if self.hooks else lanes  # Hooks attach to the networks, and need not be thread-safe.
+        free, threads = threading.Semaphore(lanes), torch.get_num_threads()
+
+        def predict(scan: Scan) -> Prediction:
+            with free:
+                torch.set_num_threads(max(threads // lanes, 1))
+                return self.predict(scan)
+
+        try:
+            yield predict
+        finally:
+            torch.set_num_threads(threads)
 
     def predict_with_runs(self, scan: Scan | Case) -> tuple[Prediction, list[MemberRun]]:
         """The prediction before any hook, and what a hook would be given with it."""

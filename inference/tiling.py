@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 import torch
@@ -68,10 +68,10 @@ class Tiling:
         if len(self.windows) == 1:
             return self.unpad(function(padded))
         weights, total_weight = self.tile_weights().to(inputs.device), torch.zeros_like(padded[:1])
-        total = None
-        for window in self.windows:
-            result = function(padded[window])
-            total = result.new_zeros(len(result), *self.padded_zyx) if total is None else total
-            total[window] += result * weights
+        results = (function(padded[window]) for window in self.windows)
+        first = next(results)
+        total = first.new_zeros(len(first), *self.padded_zyx)
+        for window, result in zip(self.windows, chain([first], results), strict=True):
+            total[window].addcmul_(result, weights)
             total_weight[window] += weights
         return self.unpad(total / total_weight)

@@ -31,7 +31,8 @@ def member_vote(run: MemberRun, located: Volume | None) -> Vote:
 
 def pool(votes: Sequence[Vote], grid: Grid) -> tuple[dict[str, Volume], Volume]:
     """Each class's mean over the members that have it, and the uncertainty of the lesion, or else of the gland."""
-    means, uncertainty = {}, np.zeros(grid.shape_zyx, np.float32)
+    means: dict[str, Volume] = {}
+    uncertainty = np.zeros(grid.shape_zyx, np.float32)
     for name in CLASSES:
         members = [vote[name] for vote in votes if name in vote]
         if not members:

@@ -46,6 +46,14 @@ class Document(BaseModel):
         except ValueError as error:
             raise PcaunetError(f"{path} is not valid JSON: {error}. Correct it, or make it again.") from None
 
+    @classmethod
+    def load_if_whole(cls, path: Path) -> Self | None:
+        """For what can be made again."""
+        try:
+            return cls.load(path)
+        except (FileNotFoundError, PcaunetError):
+            return None
+
     def to_json(self) -> str:
         """With each list of numbers on one line."""
         text = self.model_dump_json(indent=2)

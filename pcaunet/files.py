@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,20 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """What a killed process left. Call it under the folder's lock."""
+    for path in folder.glob(".partial-*"):
+        path.unlink()
+
+
+def claim(folder: Path, names: Iterable[str], marker: str) -> None:
+    """Marks a folder as ours, unless the names that we would write there are somebody else's."""
+    if not (folder / marker).exists():
+        if taken := [name for name in names if (folder / name).exists()]:
+            raise PcaunetError(f"{folder / taken[0]} is in the way, and pcaunet did not write it. Use another folder.")
+        write_text(folder / marker, "pcaunet writes in this folder.\n")
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -182,7 +182,7 @@ class Volume:
 
     def bounding_box(self) -> Box | None:
         """Around the voxels that are not zero. acvl-utils' would import torch, and give an empty mask a box."""
-        plane = self.array.any(0)
+        plane = np.asarray(self.array.any(0))
         used = [np.flatnonzero(along) for along in (self.array.any((1, 2)), plane.any(1), plane.any(0))]
         return [[int(indices[0]), int(indices[-1]) + 1] for indices in used] if used[0].size else None
 

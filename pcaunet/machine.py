@@ -3,8 +3,13 @@
 import os
 
 
+def allowed_cpus() -> int:
+    """Respects a scheduler's CPU set, which os.cpu_count does not."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def usable_cpus() -> int:
-    """Respects a scheduler's CPU set and OMP_NUM_THREADS, which os.cpu_count does not."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """No more than OMP_NUM_THREADS asks for."""
+    allowed = allowed_cpus()
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(allowed, int(asked))) if asked.isdigit() else allowed

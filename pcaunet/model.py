@@ -22,6 +22,8 @@ from pcaunet.plan import Plan
 from pcaunet.scan import Channel
 
 Weights = dict[str, Array]
+ALL = "all"
+"""The fold that trains on every case."""
 _HALF_FLOAT32_STEP = 2.0**-25
 _RAMP_SHARE = 0.005
 
@@ -58,6 +60,8 @@ class Card(Document):
     cohort: CohortSummary
     lesion_values: tuple[int, ...] = ()
     """The label values that counted as lesion in training."""
+    predicts_with: Literal["folds", "all"] = "folds"
+    """Where the folder holds both numbered folds and fold `all`: the kind that was last asked for."""
 
 
 class MemberRecord(Document):
@@ -130,10 +134,12 @@ class Model:
         members = tuple(Member.load(path.parent) for path in sorted(folder.glob("fold_*/member.json")))
         if not members or not (folder / "plan.json").exists() or not (folder / "card.json").exists():
             raise PcaunetError(f"{folder} holds no trained model. Give the model folder of a finished pcaunet_train.")
+        card = Card.load(folder / "card.json")
+        members = tuple(one for one in members if (one.record.fold == ALL) == (card.predicts_with == ALL)) or members
         calibration = Calibration.load(path) if (path := folder / "calibration.json").exists() else None
         if calibration and set(calibration.folds) != {member.record.fold for member in members}:
             calibration = None
-        return cls(Plan.load(folder / "plan.json"), Card.load(folder / "card.json"), members, calibration)
+        return cls(Plan.load(folder / "plan.json"), card, members, calibration)
 
     @property
     def simulated(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from pcaunet.machine import usable_cpus
@@ -24,7 +25,9 @@ def in_threads(
     total = len(items) if isinstance(items, Sized) else None
     pending: deque[Future[Result]] = deque()
     pool = ThreadPoolExecutor(threads)
-    with tqdm(total=total, desc=description, unit="case", leave=False, disable=None if description else True) as bar:
+    bar = tqdm(total=total, desc=description, unit="case", leave=False, disable=None if description else True)
+    # The cases already fill the cores; BLAS's own threads would only spin against them.
+    with bar, threadpool_limits(1, user_api="blas"):
         try:
             for item in items:
                 pending.append(pool.submit(function, item))

@@ -59,6 +59,7 @@ class Prediction:
     """The lowest Dice between one member's gland and the ensemble's; None with one member."""
     warnings: tuple[str, ...] = ()
     """Doubts that arose in prediction; the scan has its own."""
+    remarks: tuple[str, ...] = ()
 
     def on_t2w(self, volume: Volume) -> Volume:
         return volume.resampled(self.scan.t2w.grid, "nearest")

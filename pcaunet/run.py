@@ -1,17 +1,21 @@
 """A run's folder, and its folds."""
 
+import logging
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Literal
 
+from pcaunet.cohort.case import Case, CaseList
 from pcaunet.documents import Document
 from pcaunet.errors import PcaunetError
+from pcaunet.files import claim, write_bytes
 from pcaunet.fingerprint import Fingerprint
 from pcaunet.plan import Plan
 
-ALL = "all"
-"""The fold that trains on every case."""
+log = logging.getLogger(__name__)
+_NAMES = ("plan.json", "plan.html", "fingerprint.json", "splits.json", "cases.json")
+_FOLDERS = ("cache", "training", "validation", "model", "tuning")
 
 
 class Fold(Document):
@@ -37,6 +41,24 @@ class Run:
             if not path.is_file():
                 raise PcaunetError(f"{path} is missing. Run pcaunet_plan -i COHORT -o {run.shared} first.")
         return run
+
+    def claim(self) -> None:
+        # A copy may have lost the hidden marker.
+        if not CaseList.load_if_whole(self.cases_path):
+            claim(self.folder, (*_NAMES, *_FOLDERS), ".pcaunet-run")
+
+    def cases(self) -> dict[str, Case]:
+        return {case.case_id: case for case in CaseList.load(self.cases_path).cases}
+
+    def replace(self, path: Path, document: Document) -> None:
+        """The file that was there may hold a user's edits, so it is kept."""
+        if path.exists() and path.read_bytes() != document.to_json().encode():
+            kept = self.next_free(f"{path.stem}-{{}}.json")
+            write_bytes(kept, path.read_bytes())
+            log.warning("%s has changed. The earlier one is kept as %s.", path.name, kept)
+            if self.model.exists():
+                log.warning("%s is untouched, and still follows the earlier one.", self.model)
+        document.save(path)
 
     def variant(self, folder: Path, plan: Plan) -> "Run":
         variant = Run(folder, self.shared)

@@ -22,6 +22,7 @@ class Capacity:
 
 
 def _main_capacity(budget: str, cases: int) -> Capacity:
+    widths: tuple[int, ...]
     if budget == "cpu":
         widths = (16, 24, 48, 64) if cases < 500 else (24, 32, 64, 96)
         steps = int(np.clip(cases * 250, 5_000, 50_000))
@@ -64,9 +65,7 @@ def size_locator(cohort: CohortSummary, decisions: Decisions) -> None:
     if "lesion" in decisions.values["classes"]:
         decisions.decide("locator.time_share", 0.25, "Lesions are the harder task, and the main network's alone.")
     else:
-        decisions.decide(
-            "locator.time_share", 0.5, "Both networks outline the gland."
-        )
+        decisions.decide("locator.time_share", 0.5, "Both networks outline the gland.")
 
 
 def _size_stage(prefix: str, capacity: Capacity, least_batch: int, basis: str, decisions: Decisions) -> None:

@@ -34,8 +34,8 @@ def survey_cohort(
 ) -> Survey:
     def survey(case: Case) -> CaseFingerprint | list[str]:
         path = cache and cache / f"{input_key(case, channels, diffusion)}.json"
-        if path and path.exists():
-            return CaseFingerprint.load(path)
+        if path and (stored := CaseFingerprint.load_if_whole(path)):
+            return stored
         result = _measure(case, channels, diffusion)
         if path and isinstance(result, CaseFingerprint):
             result.save(path)

@@ -14,7 +14,7 @@ def derive_strides(spacing_mm: Vector, patch_size: Size, finest_mm: float, small
     """
     spacing, size = np.array(spacing_mm), np.array(patch_size)
     halve = (spacing < finest_mm) & (size % 4 == 0) & (size >= 4 * smallest)
-    strides = []
+    strides: list[Size] = []
     while not strides or halve.any():
         strides.append(as_size(1 + halve))
         spacing, size = spacing * (1 + halve), size // (1 + halve)

@@ -155,7 +155,7 @@ def test_an_empty_voxel_set_gives_an_empty_map_and_says_so():
         result = GradCAM(voxels=voxels)(prediction_with(run), [run])
         assert not result.maps["gradcam_lesion"].array.any()
         assert result.notes["gradcam_lesion"]["empty"]
-        assert cause in result.warnings[0]
+        assert cause in (result.remarks if cause == "no lesion was predicted" else result.warnings)[0]
 
 
 def test_a_mask_that_leaves_the_crop_is_reported():

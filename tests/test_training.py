@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -87,7 +88,7 @@ def test_nothing_of_a_validation_case_reaches_its_folds_locator_prior_or_statist
     first = train("first")
     fold = Run(tmp_path / "first").splits().folds[0]
     disturb(fold.validation)
-    assert train("second").record == first.record
+    assert train("second").record.model_dump(exclude={"seconds"}) == first.record.model_dump(exclude={"seconds"})
     disturb(fold.train)
     assert not np.array_equal(train("third").weights("prior")["probability"], first.weights("prior")["probability"])
 
@@ -224,3 +225,56 @@ def test_a_model_holds_no_pickle_path_or_case_id_and_notices_damage(tiny_run, tm
     weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
     with pytest.raises(PcaunetError, match="damaged"):
         Model.load(model).members[0].weights("main")
+
+
+def test_fold_all_and_numbered_folds_are_never_mixed(run):
+    def folds_after_training(*folds):
+        return [member.record.fold for member in train_model(run, folds=folds, epochs=1).model.members]
+
+    assert [folds_after_training(0), folds_after_training("all"), folds_after_training(0)] == [["0"], ["all"], ["0"]]
+
+
+def test_a_class_that_no_training_case_has_is_refused_before_training(small_cohort, tmp_path):
+    manifest = copied_cohort(small_cohort, tmp_path)
+    manifest.write_text(manifest.read_text("utf-8-sig").replace(",zones,", ",notes,", 1))
+    plan_cohort(manifest, tmp_path / "run", folds=3, settings=TINY)
+    edit_plan(tmp_path / "run", "classes", value=["gland", "pz", "tz"])
+    with pytest.raises(PcaunetError, match="no training case with a pz label"):
+        train_model(tmp_path / "run", epochs=1)
+
+
+def test_planning_keeps_edited_folds_and_leaves_a_users_files_alone(small_cohort, run, tmp_path):
+    edited = json.dumps({"folds": json.loads((run / "splits.json").read_text())["folds"][::-1]})
+    (run / "splits.json").write_text(edited)
+    plan_cohort(small_cohort[0], run, folds=3, settings=TINY)
+    assert (run / "replaced/splits-1.json").read_text() == edited
+    (tmp_path / "splits.json").write_text("mine")
+    with pytest.raises(PcaunetError, match="in the way"):
+        plan_cohort(small_cohort[0], tmp_path, folds=3, settings=TINY)
+
+
+def test_a_model_cannot_be_fine_tuned_onto_itself(tiny_run):
+    with pytest.raises(PcaunetError, match="copy"):
+        train_model(tiny_run, folds="all", epochs=1, init=tiny_run / "model", restart=True)
+
+
+@pytest.mark.parametrize(("sent", "stops_with"), [(signal.SIGKILL, PcaunetError), (signal.SIGTERM, KeyboardInterrupt)])
+def test_a_signalled_worker_stops_training_cleanly_and_changes_no_result(run, tmp_path, monkeypatch, sent, stops_with):
+    unbroken = shutil.copytree(run, tmp_path / "unbroken")
+    train_model(unbroken, folds="all", epochs=2)
+    steps, step = iter(range(1, 100)), stage.StageTrainer._step
+
+    def signalling_step(*arguments):
+        if next(steps) == 2:
+            whole_job = [os.getpid()] * (sent == signal.SIGTERM)
+            for pid in [child.pid for child in multiprocessing.active_children()] + whole_job:
+                os.kill(pid, sent)
+        return step(*arguments)
+
+    monkeypatch.setattr("pcaunet.training.feed.worker_count", lambda _: 1)
+    monkeypatch.setattr(stage.StageTrainer, "_step", signalling_step)
+    with pytest.raises(stops_with):
+        train_model(run, folds="all", epochs=2)
+    assert not multiprocessing.active_children()
+    train_model(run, folds="all", epochs=2)
+    assert weights_of(run) == weights_of(unbroken)

@@ -7,6 +7,7 @@ the header, and those three are decided here.
 import math
 from io import BufferedIOBase
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from isal import igzip
@@ -20,7 +21,8 @@ from pcaunet.geometry import Array, Volume
 
 GZIP_MAGIC = b"\x1f\x8b"
 _RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
-_REAL_TYPES = [code for code in data_type_codes.value_set() if data_type_codes.dtype[code].kind in "iuf"]
+_DTYPES: Any = data_type_codes.dtype
+_REAL_TYPES = [code for code in data_type_codes.value_set() if _DTYPES[code].kind in "iuf"]
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}
 _SAME_DIRECTION = 0.01
 """In direction cosines. A quaternion in float32 is far coarser than its seven digits near a half turn."""

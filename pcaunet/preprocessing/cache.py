@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +64,7 @@ def with_lesion_values(case: Case, values: Sequence[int] | None) -> Case:
 
 
 def fill_cache(cases: Sequence[Case], plan: Plan, folder: Path) -> dict[str, CachedCase]:
-    """Builds the entries that are missing, stale or damaged, and removes those that no case needs."""
+    """Builds the entries that are missing, stale or damaged."""
     folder = folder.resolve()
     keys = {"channels", "spacing_mm", "normalisation", "lesion_values", "diffusion", "crop"}
     settings = (plan.model_dump(include=keys), plan.locator and plan.locator.spacing_mm, folder)
@@ -72,19 +72,25 @@ def fill_cache(cases: Sequence[Case], plan: Plan, folder: Path) -> dict[str, Cac
 
     def fetch(entry: tuple[Case, Path]) -> CachedCase:
         case, place = entry
-        if (place / "entry.json").exists() and (cached := CachedCase.load(place / "entry.json")).is_whole():
+        if (cached := CachedCase.load_if_whole(place / "entry.json")) and cached.is_whole():
             return cached
         try:
             cached = _build(with_lesion_values(case, plan.lesion_values), plan, place)
         except CaseError as error:
-            raise PcaunetError(error.describe(case.case_id)) from None
+            moved = " If the cohort has moved, run pcaunet_plan again; checkpoints stay valid."
+            missing = error.file is not None and not error.file.exists()
+            raise PcaunetError(error.describe(case.case_id) + moved * missing) from None
         cached.save(place / "entry.json")
         return cached
 
     cached = list(in_threads(fetch, entries, "preprocessing"))
-    for stale in set(folder.glob("*")) - {place for _, place in entries}:
-        shutil.rmtree(stale, ignore_errors=True)
     return {case.case_id: entry for case, entry in zip(cases, cached, strict=True)}
+
+
+def prune_cache(needed: Mapping[str, CachedCase], folder: Path) -> None:
+    """Only while no trainer reads it."""
+    for stale in set(folder.resolve().glob("*")) - {case.main.images.path.parents[1] for case in needed.values()}:
+        shutil.rmtree(stale, ignore_errors=True)
 
 
 def _build(case: Case, plan: Plan, folder: Path) -> CachedCase:

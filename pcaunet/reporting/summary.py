@@ -27,7 +27,7 @@ class CaseSummary(Document):
     case_id: str
     status: Literal["ok", "failed"]
     message: str = ""
-    """Why it failed."""
+    """Why it failed, or the hooks' remarks."""
     warnings: tuple[str, ...] = ()
     """Of the scan, the prediction and quality control."""
     measures: CaseMeasures = CaseMeasures()
@@ -48,6 +48,7 @@ def summarise_case(
     return CaseSummary(
         case_id=case.case_id,
         status="ok",
+        message=" | ".join(prediction.remarks),
         warnings=tuple(dict.fromkeys([*prediction.scan.warnings, *prediction.warnings, *quality.warnings, *warnings])),
         measures=measure_case(prediction, case.psa),
         quality=quality,

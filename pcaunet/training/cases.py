@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from acvl_utils.cropping_and_padding.bounding_boxes import bounding_box_to_slice
 
-from pcaunet.errors import CaseError, PcaunetError
+from pcaunet.errors import CaseError
 from pcaunet.geometry import Volume
 from pcaunet.inference.engine import Engine
 from pcaunet.plan import Plan
@@ -34,16 +34,12 @@ class MainInputs:
 
 def locator_cases(cached: Mapping[str, CachedCase]) -> list[TrainingCase]:
     stages = [case.locator for case in cached.values() if case.locator and case.locator.centres]
-    if not stages:
-        raise PcaunetError("a fold has no training case with a gland mask. Label more glands, or use --fold all.")
     return [TrainingCase(stage=stage, crop=[(0, length) for length in stage.images.grid.shape_zyx]) for stage in stages]
 
 
 def main_inputs(cached: Mapping[str, CachedCase], plan: Plan, locator: Engine | None, folder: Path) -> MainInputs:
     """Crops, guides and priors follow the located gland, as they will in prediction."""
     cached = {name: case for name, case in cached.items() if set(case.main.targets.names) & set(plan.classes)}
-    if "lesion" in plan.classes and not any("lesion" in case.main.centres for case in cached.values()):
-        raise PcaunetError("a fold has no training case with a lesion. Add positive cases, or use --fold all.")
     locations: dict[str, Location | None] = {}
     for case_id, case in cached.items():
         try:

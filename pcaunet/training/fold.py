@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pcaunet.documents import Document
+from pcaunet.errors import PcaunetError
 from pcaunet.files import content_hash
 from pcaunet.inference.engine import Engine
 from pcaunet.model import Member, MemberRecord, Weights
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 STAGES = ("locator", "main")
 _CLOSING_SECONDS = 2.0
 # These change what prediction does or how long training lasts, so a trained fold stays valid when they are edited.
-_FREE_KEYS: dict = {
+_FREE_KEYS: dict[str, Any] = {
     **dict.fromkeys(("reasons", "inference", "detection", "budget", "preset"), True),
     "training": {"epochs"},
     "locator": {"vote": True, "time_share": True, "training": {"epochs"}},
@@ -72,7 +73,8 @@ class FoldJob:
     @property
     def training_key(self) -> str:
         """Changes with whatever would make its checkpoints another training's."""
-        return "-".join([self.plan_key, *(member.record.weights_hash[:8] for member in self.start.members(self.name))])
+        starts = self.start.members(self.name).items()
+        return "-".join([self.plan_key, *(role + member.record.weights_hash[:8] for role, member in starts)])
 
     def member(self) -> Member | None:
         return Member.load(self.member_folder) if (self.member_folder / "member.json").exists() else None
@@ -106,7 +108,17 @@ class FoldJob:
 
     def follows_another_plan(self) -> bool:
         member = self.member()
-        return member is not None and not member.record.training_key.startswith(self.plan_key)
+        return not (member.record if member else self.record()).training_key.startswith(self.plan_key)
+
+    def check_labels(self) -> None:
+        """An output that never saw its class would still give masks."""
+        for name in dict.fromkeys((*self.plan.classes, *["gland"] * ("locator" in self.stages()))):
+            stages = [case.main for case in self.cases.values()]
+            if not any(name in (stage.targets.names if name in ("pz", "tz") else stage.centres) for stage in stages):
+                raise PcaunetError(
+                    f"fold {self.name} has no training case with a {name} label. "
+                    "Label more cases, use --fold all, or plan without that class."
+                )
 
     def conflicts(self) -> bool:
         """Whether training would overwrite another training's work."""
@@ -165,7 +177,7 @@ def train_fold(job: FoldJob, ranks: Ranks, since: float, on_checkpoint: Callable
     parts["main"] = network.weights()
     if inputs.prior:
         parts["prior"] = inputs.prior.to_arrays()
-    starts = [member.record for member in job.start.members(job.name)]
+    starts = [member.record for member in job.start.members(job.name).values()]
     seen = {case.scan_hash for case in job.cases.values()}.union(*(record.seen_scans for record in starts))
     record = MemberRecord(
         fold=job.name,
@@ -176,6 +188,11 @@ def train_fold(job: FoldJob, ranks: Ranks, since: float, on_checkpoint: Callable
         seen_scans=tuple(sorted(seen)),
         simulated=job.simulated or any(record.simulated for record in starts),
     )
-    ranks.from_first(lambda: Member.save(job.member_folder, record, parts))
-    if ranks.is_first:
-        shutil.rmtree(job.folder / "guides", ignore_errors=True)
+    ranks.from_first(lambda: _publish(job, record, parts))
+
+
+def _publish(job: FoldJob, record: MemberRecord, parts: dict[str, Weights]) -> None:
+    if job.validation:  # It was fitted to this fold's earlier weights.
+        (job.run.model / "calibration.json").unlink(missing_ok=True)
+    Member.save(job.member_folder, record, parts)
+    shutil.rmtree(job.folder / "guides", ignore_errors=True)

@@ -64,7 +64,8 @@ def make_optimisers(plan: OptimiserPlan, network: nn.Module) -> list[torch.optim
     if plan.name != "muon":
         kind = torch.optim.AdamW if plan.name == "adamw" else torch.optim.Adam
         return [kind(network.parameters(), weight_decay=plan.weight_decay, foreach=True)]
-    kernels, others = [], []
+    kernels: list[Tensor] = []
+    others: list[Tensor] = []
     for name, parameter in network.named_parameters():
         (kernels if parameter.ndim == 5 and not name.startswith("head") else others).append(parameter)
     return [Muon(kernels, plan.weight_decay), torch.optim.Adam(others, betas=(0.9, 0.99), foreach=True)]

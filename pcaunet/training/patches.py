@@ -75,14 +75,15 @@ class Patches(torch.utils.data.Dataset[Batch]):
     def draw_centre(self, number: int, random: Generator) -> tuple[TrainingCase, Array]:
         """The class, then a case that has it, then a voxel. Drawing the case first would starve rare lesions."""
         if self.stage.sampling == "centre":
-            case = self.cases[random.integers(len(self.cases))]
+            case = self.cases[int(random.integers(len(self.cases)))]
             return case, np.sum(case.crop, 1) // 2
         # Classes take turns, which steadies each batch's statistics.
         name = list(self.cases_by_class)[number % len(self.cases_by_class)]
         case = self.cases_by_class[name][random.integers(len(self.cases_by_class[name]))]
         if name != BACKGROUND:
             return case, random.choice(self._mapped(case.stage.centres[name]))
-        candidates = random.integers(*np.transpose(case.crop), (32, 3))
+        start, stop = np.transpose(case.crop)
+        candidates = random.integers(start, stop, (32, 3))
         labelled = self._mapped(case.stage.targets.path)[(slice(None), *candidates.T)].max(0, initial=0)
         return case, candidates[np.argmin(labelled > FULL // 2)]
 

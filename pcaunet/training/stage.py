@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 
 import torch
@@ -15,10 +14,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from pcaunet.errors import DivergedError, PcaunetError
-from pcaunet.machine import usable_cpus
 from pcaunet.networks.device import mixed_precision
 from pcaunet.networks.unet import UNet
 from pcaunet.training.checkpoint import Epoch, Progress, TrainerState
+from pcaunet.training.feed import batches_from
 from pcaunet.training.losses import loss_and_dice
 from pcaunet.training.optimiser import learning_rate, make_optimisers
 from pcaunet.training.patches import Batch, Patches
@@ -49,18 +48,17 @@ class StageTrainer:
             log.info("%s: continuing from step %d.", self.name, before.step)
         step, waiting, saved_at = before.step, before.waiting_seconds, before.seconds
         started = time.monotonic() - before.seconds
-        batches = self._batches(step)
         bar = tqdm(
             desc=self.name, total=1.0, initial=done, leave=False, disable=None if self.ranks.is_first else True,
             bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
         )  # fmt: skip
-        with bar, _deferred_signals() as signals:
+        with bar, batches_from(self.patches, step, self.ranks.device) as batches, _deferred_signals() as signals:
             while done < 1:
                 asked_at = time.monotonic()
-                batch = self._next(batches, signals)
+                batch = next(batches)
                 waiting += time.monotonic() - asked_at
-                loss = self._step(batch, learning_rate(self.plan.optimiser, done)) if batch else 0.0
-                step += batch is not None
+                loss = self._step(batch, learning_rate(self.plan.optimiser, done))
+                step += 1
                 seconds, stopping, diverged = self.ranks.largest(
                     time.monotonic() - started, len(signals), not math.isfinite(loss)
                 )
@@ -68,7 +66,7 @@ class StageTrainer:
                     raise self._diverged(step)
                 done = budget.progress(step, seconds)
                 self._update(step=step, seconds=seconds, waiting_seconds=waiting)
-                if self._recent and (step % self.plan.steps_per_epoch == 0 or done >= 1):
+                if step % self.plan.steps_per_epoch == 0 or done >= 1:
                     bar.set_postfix_str(self._close_epoch(), refresh=False)
                 bar.update(min(done, 1) - bar.n)
                 if done >= 1 or stopping or seconds - saved_at >= CHECKPOINT_SECONDS:
@@ -78,34 +76,18 @@ class StageTrainer:
                     raise KeyboardInterrupt
         return self.state.progress
 
-    def _batches(self, first_step: int) -> Iterator[Batch]:
-        if self.ranks.device.type == "cpu":  # A worker would only take a core from the network.
-            return map(self.patches.__getitem__, count(first_step))
-        workers = min(usable_cpus() - 1, 12)
-        loader = torch.utils.data.DataLoader(
-            self.patches, batch_size=None, sampler=count(first_step), num_workers=workers, pin_memory=True
-        )
-        return iter(loader)
-
-    def _next(self, batches: Iterator[Batch], signals: list[int]) -> Batch | None:
-        try:
-            return next(batches)
-        except RuntimeError as error:
-            if "DataLoader worker" not in str(error):
-                raise
-            if signals:  # The signal that is stopping us has reached the workers too.
-                return None
-            raise PcaunetError(
-                f"{self.name}: a process that prepares patches died, perhaps for lack of memory. "
-                "Checkpoints are kept; run the command again."
-            ) from None
-
     def _step(self, batch: Batch, rate: float) -> float:
         inputs, targets, known = (tensor.to(self.ranks.device, non_blocking=True) for tensor in batch)
-        with mixed_precision(self.ranks.device):
-            logits = self._module(inputs)
-        loss, dice = loss_and_dice(self.plan.loss, self.state.network.outputs, logits, targets, known)
-        self.state.scaler.scale(loss).backward()
+        try:
+            with mixed_precision(self.ranks.device):
+                logits = self._module(inputs)
+            loss, dice = loss_and_dice(self.plan.loss, self.state.network.outputs, logits, targets, known)
+            self.state.scaler.scale(loss).backward()
+        except torch.OutOfMemoryError:
+            raise PcaunetError(
+                f"{self.name}: a batch of {self.plan.batch_size} does not fit in the GPU's memory. "
+                "Lower its training.batch_size in plan.json, then train with --restart."
+            ) from None
         for optimiser in self.state.optimisers:
             for group in optimiser.param_groups:
                 group["lr"] = rate

@@ -19,8 +19,8 @@ class Start:
     locator: Model | None = None
     """Its locator is taken as it is, and not trained."""
 
-    def members(self, fold: str) -> list[Member]:
-        return [_member(model, fold) for model in (self.init, self.locator) if model]
+    def members(self, fold: str) -> dict[str, Member]:
+        return {role: _member(model, fold) for role, model in (("init", self.init), ("locator", self.locator)) if model}
 
     def check(self, plan: Plan) -> None:
         if self.locator and not (plan.locator and _fits(self.locator.plan.locator, plan.locator)):

@@ -1,7 +1,6 @@
 """Out-of-fold validation of the whole cascade, through the predictor and from the cases' own files."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Literal
 
 from pcaunet.cohort.case import Case
@@ -12,7 +11,7 @@ from pcaunet.evaluation.calibration import fit_calibration
 from pcaunet.evaluation.scoring import CaseScore, Evaluation, score_case, score_failure, summarise
 from pcaunet.files import content_hash
 from pcaunet.inference.predictor import Predictor
-from pcaunet.model import Model
+from pcaunet.model import Card, Model
 from pcaunet.parallel import in_threads
 from pcaunet.preprocessing.cache import input_key, with_lesion_values
 from pcaunet.scan import Labels, Scan
@@ -25,13 +24,17 @@ class FoldScores(Document):
     scores: tuple[CaseScore, ...]
 
 
-def validate_fold(job: FoldJob, model: Model, cases: Mapping[str, Case], device: str) -> tuple[CaseScore, ...]:
+def validate_fold(job: FoldJob, cases: Mapping[str, Case], device: str) -> tuple[CaseScore, ...]:
     """With this fold's member alone. The scores are stored, and made again only when something has changed."""
-    members = tuple(member for member in model.members if member.record.fold == job.name)
-    model = replace(model, members=members, calibration=None)
+    if not job.validation or (member := job.member()) is None:
+        return ()
+    model = Model(job.plan, Card.load(job.run.model / "card.json"), (member,))
     held_out = [with_lesion_values(cases[case_id], model.plan.lesion_values) for case_id in job.validation]
-    key, path = content_hash([model.identity, [input_key(case) for case in held_out]]), job.folder / "validation.json"
-    if path.exists() and (stored := FoldScores.load(path)).key == key:
+    key, path = (
+        content_hash([job.plan.model_dump(), member.record.weights_hash, [input_key(case) for case in held_out]]),
+        job.folder / "validation.json",
+    )
+    if (stored := FoldScores.load_if_whole(path)) and stored.key == key:
         return stored.scores
     scores = score_cases(Predictor(model, device=device), held_out, f"fold {job.name}, validation")
     FoldScores(key=key, scores=scores).save(path)
@@ -65,12 +68,10 @@ def _score(predictor: Predictor, case: Case, scan: Scan, labels: Labels) -> Case
 def validate_run(jobs: Sequence[FoldJob], cases: Mapping[str, Case], device: str) -> Evaluation | None:
     """Pools the folds that are trained, and calibrates lesion scores on them."""
     run = jobs[0].run
-    model = Model.load(run.model)
-    trained = {member.record.fold for member in model.members}
-    validated = [job for job in jobs if job.validation and job.name in trained]
-    scores = [score for job in validated for score in validate_fold(job, model, cases, device)]
+    by_fold = {job.name: found for job in jobs if (found := validate_fold(job, cases, device))}
+    scores = [score for found in by_fold.values() for score in found]
     held_out = [score for score in scores if not score.seen_in_training]
-    if calibration := fit_calibration(held_out, tuple(job.name for job in validated)):
+    if calibration := fit_calibration(held_out, tuple(by_fold)):
         calibration.save(run.model / "calibration.json")
     else:
         (run.model / "calibration.json").unlink(missing_ok=True)

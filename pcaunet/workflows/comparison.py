@@ -11,8 +11,9 @@ from pcaunet.cohort.find import find_cases
 from pcaunet.errors import PcaunetError
 from pcaunet.evaluation.evaluate import evaluate_predictions
 from pcaunet.evaluation.scoring import Evaluation
+from pcaunet.model import ALL
 from pcaunet.reporting.comparison import Results, write_comparison
-from pcaunet.run import ALL, Run
+from pcaunet.run import Run
 from pcaunet.training.schedule import parse_duration
 from pcaunet.workflows.planning import plan_cohort
 from pcaunet.workflows.predict import predict_cohort
@@ -59,7 +60,7 @@ def compare_priors(
         log.info("Training %s with prior %s (%d of %d).", network, prior, len(results) + 1, len(plans))
         variant = Run(output / "run").variant(output / f"{network}_{prior}", cell)
         budget = float(seconds) * (1 if locator else extra) if seconds else None
-        train_model(variant, folds=ALL, time=budget, epochs=epochs, device=device, locator=locator)
+        train_model(variant, folds=ALL, time=budget, epochs=epochs, device=device, locator=locator, restart=True)
         locator = locator or variant.model
         predictions = variant.folder / "predictions"
         predict_cohort(test, predictions, [variant.model], masks_only=True, device=device, options=options)

@@ -112,7 +112,7 @@ class _Explainer:
             added = hook(prediction, runs)
             ((name, heat),) = added.maps.items()
             write_image(prediction.on_t2w(heat), folder / f"{name}.nii.gz")
-            warnings += added.warnings
+            warnings += [*added.warnings, *added.remarks]
             parts, references = voxel_parts("predicted", class_name, prediction), _references(labels, class_name)
             rows = list(_localisation(heat, parts, references))
             if parts:

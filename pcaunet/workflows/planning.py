@@ -9,13 +9,13 @@ from typing import Any
 from pcaunet.cohort.case import Case, CaseList, ReadOptions
 from pcaunet.cohort.find import find_cases
 from pcaunet.errors import PcaunetError
-from pcaunet.files import exclusive, write_bytes
+from pcaunet.files import exclusive, remove_partials
 from pcaunet.plan import Plan
 from pcaunet.planning.decisions import Decisions
 from pcaunet.planning.fingerprint import Survey, make_fingerprint, survey_cohort
 from pcaunet.planning.planner import make_plan, plan_reading
 from pcaunet.planning.splits import make_splits
-from pcaunet.preprocessing.cache import fill_cache, with_lesion_values
+from pcaunet.preprocessing.cache import fill_cache, prune_cache, with_lesion_values
 from pcaunet.reporting.plan_page import write_plan_page
 from pcaunet.run import Run
 
@@ -55,9 +55,11 @@ def plan_cohort(
             "name them in a manifest's columns, or save them as <case>_gland.nii.gz beside the scans."
         )
     place = Run(Path(run))
+    place.claim()
     with exclusive(place.folder), ExitStack() as folds_held:
         for lock in place.training.glob(".fold_*.lock"):  # A running trainer reads the cache.
             folds_held.enter_context(exclusive(place.training, lock.stem.removeprefix(".")))
+        remove_partials(place.folder)
         survey = _survey(cases, decisions, place.cache / "fingerprints")
         _report_problems(survey, skip_bad_cases)
         cases = [case for case in cases if case.case_id not in survey.problems]
@@ -68,8 +70,9 @@ def plan_cohort(
 
         CaseList(cases=tuple(cases)).save(place.cases_path)
         fingerprint.save(place.fingerprint_path)
-        splits.save(place.splits_path)
-        replace_plan(place, plan)
+        place.replace(place.splits_path, splits)
+        place.replace(place.plan_path, plan)
+        prune_cache(cached, place.cases_cache)
         validation = {str(number): fold.validation for number, fold in enumerate(splits.folds)}
         write_plan_page(place.folder / "plan.html", plan, fingerprint, cached, validation)
 
@@ -86,18 +89,6 @@ def plan_cohort(
         place.folder / "plan.html",
     )
     return plan
-
-
-def replace_plan(run: Run, plan: Plan) -> None:
-    """The plan that was there may hold a user's edits, so it is kept."""
-    before = run.plan_path.read_bytes() if run.plan_path.exists() else None
-    if before is not None and before != plan.to_json().encode():
-        kept = run.next_free("plan-{}.json")
-        write_bytes(kept, before)
-        log.warning("The plan has changed. The earlier one is kept as %s.", kept)
-        if run.model.exists():
-            log.warning("%s is untouched, and still follows the earlier plan.", run.model)
-    plan.save(run.plan_path)
 
 
 def _survey(cases: list[Case], decisions: Decisions, cache: Path | None) -> Survey:

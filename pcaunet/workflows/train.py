@@ -7,18 +7,18 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from pcaunet import __version__
-from pcaunet.cohort.case import Case, CaseList
+from pcaunet.cohort.case import Case
 from pcaunet.errors import PcaunetError
 from pcaunet.evaluation.scoring import Evaluation
 from pcaunet.evaluation.summary import summary_lines
 from pcaunet.files import exclusive
-from pcaunet.model import Card, Model
+from pcaunet.model import ALL, Model
 from pcaunet.preprocessing.cache import CachedCase, fill_cache
 from pcaunet.preprocessing.prior import Prior
 from pcaunet.reporting.prior_picture import save_prior_picture
 from pcaunet.reporting.progress import save_progress_plot
-from pcaunet.run import ALL, Fold, Run
+from pcaunet.run import Fold, Run
+from pcaunet.training.earlier_work import prepare_model_folder
 from pcaunet.training.fold import FoldJob, train_fold
 from pcaunet.training.logbook import logging_to
 from pcaunet.training.ranks import join_ranks
@@ -59,11 +59,11 @@ def train_model(
         raise PcaunetError(f"--epochs is {epochs}. Pass 1 or more.")
     seconds = None if time is None else parse_duration(time)
     place = Run.open(run)
-    cases = {case.case_id: case for case in CaseList.load(place.cases_path).cases}
+    cases = place.cases()
     splits = _checked_splits(place, cases)
     chosen = _chosen_folds(folds, splits)
     plan = place.plan()
-    start = Start(*(Model.load(model) if model else None for model in (init, locator)))
+    start = Start(*(_load_start(model, place) for model in (init, locator)))
     start.check(plan)
     simulated = any(case.simulated for case in cases.values())
 
@@ -91,7 +91,9 @@ def train_model(
             )
             for name, fold in splits.items()
         }
-        ranks.from_first(lambda: _prepare_model_folder(jobs, chosen, restart))
+        for name in chosen:
+            jobs[name].check_labels()
+        ranks.from_first(lambda: prepare_model_folder(jobs, chosen, restart))
         if start.init:
             log.info("Starting the %s network from %s.", " and the ".join(start.initialised(plan)), init)
         for job in map(jobs.__getitem__, chosen):
@@ -102,8 +104,7 @@ def train_model(
                 train_fold(job, ranks, since, _plot_progress)
             if ranks.is_first:
                 _plot_prior(job)
-                if job.validation:
-                    validate_fold(job, Model.load(place.model), cases, device)
+                validate_fold(job, cases, device)
             since = clock.monotonic()
 
         def conclude() -> Evaluation | None:
@@ -114,7 +115,11 @@ def train_model(
         model = Model.load(place.model)
         if validation:
             log.info("Out-of-fold validation, in %s:\n%s", place.validation, "\n".join(summary_lines(validation)))
-        log.info("The model%s is in %s.", ", trained on SIMULATED scans," * model.simulated, place.model)
+        used = [member.record.fold for member in model.members]
+        simulated_note = ", trained on SIMULATED scans," * model.simulated
+        log.info("The model%s is in %s. It predicts with fold %s.", simulated_note, place.model, ", ".join(used))
+        if unused := [name for name, job in jobs.items() if name not in used and job.member()]:
+            log.warning("Fold %s is kept but left out. To switch to it, train it again.", ", ".join(unused))
     return Trained(model, validation)
 
 
@@ -140,32 +145,13 @@ def _chosen_folds(folds: Sequence[int | str] | str | None, splits: Mapping[str, 
     return list(dict.fromkeys(names)) or [name for name in splits if name != ALL]
 
 
-def _prepare_model_folder(jobs: Mapping[str, FoldJob], chosen: Sequence[str], restart: bool) -> None:
-    first = jobs[chosen[0]]
-    run = first.run
-    strays = {path.parent for path in run.model.glob("fold_*/member.json")} - {
-        job.member_folder for job in jobs.values()
-    }
-    # A fold that is not being trained may have had its own start and budget, but must follow the same plan.
-    stale = [job for job in jobs.values() if (job.conflicts() if job.name in chosen else job.follows_another_plan())]
-    if (stale or strays) and not restart:
-        raise PcaunetError(
-            f"{run.folder} holds training from another plan, cohort or --init, or has lost its checkpoints. "
-            f"Pass --restart to move that to {run.folder / 'replaced'} and start anew, or use another folder."
-        )
-    if stale or strays:
-        kept = run.next_free("training-{}")
-        kept.mkdir(parents=True)
-        for folder in (run.model, run.validation, *(job.folder for job in jobs.values())):
-            if folder.exists():
-                folder.rename(kept / folder.name)
-        log.warning("The earlier training is now in %s.", kept)
-    fingerprint = run.fingerprint()
-    values = first.plan.lesion_values or sorted({value for case in fingerprint.cases for value in case.lesion_values})
-    first.plan.save(run.model / "plan.json")
-    Card(package_version=__version__, cohort=fingerprint.summary, lesion_values=tuple(values)).save(
-        run.model / "card.json"
-    )
+def _load_start(model: Path | str | None, run: Run) -> Model | None:
+    if model is None:
+        return None
+    loaded = Model.load(model)
+    if loaded.members[0].folder.parent.resolve() == run.model.resolve():
+        raise PcaunetError(f"{model} is the model that this training would replace. Start from a copy of it.")
+    return loaded
 
 
 def _plot_progress(job: FoldJob) -> None:

@@ -7,14 +7,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from pcaunet.errors import DivergedError, PcaunetError
 from pcaunet.evaluation.scoring import Evaluation
 from pcaunet.files import content_hash, exclusive
+from pcaunet.model import ALL
 from pcaunet.plan import Plan
-from pcaunet.run import ALL, Run
+from pcaunet.run import Run
 from pcaunet.tables import write_table
 from pcaunet.training.schedule import parse_duration
-from pcaunet.workflows.planning import replace_plan
 from pcaunet.workflows.train import train_model
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 METRICS = ("detection", "dice")
+_STUDY = "study.sqlite"
 _RATE_RANGE = 5.0
 _MUS = (0.0, 0.003, 0.01, 0.03, 0.1, 0.33)
 _UNTUNED: dict[str, Any] = {
@@ -70,16 +73,17 @@ class _Search:
 
     def open(self, plan: Plan, fold_seconds: float) -> None:
         """The first call fixes the search space and a trial's length, so that all trials compare."""
+        if not self._finished() and Plan.load_if_whole(self.folder / "plan.json") != plan:
+            # With no result yet, an edited plan is a new start.
+            (self.folder / _STUDY).unlink()
+            self.study = _load_study(self.folder)
         if "spent" not in self.study.user_attrs:
             plan.save(self.folder / "plan.json")
             self.study.set_user_attr("fold_seconds", fold_seconds)
             first = {"learning_rate": plan.training.optimiser.learning_rate, "patch_scale": 1.0, "depth_scale": 1.0}
-            mu = (
-                {"mu_step": min(range(len(_MUS)), key=lambda step: abs(_MUS[step] - plan.prior.mu))}
-                if plan.prior
-                else {}
-            )
-            self.study.enqueue_trial(first | mu, skip_if_exists=True)
+            if plan.prior:
+                first["mu_step"] = int(np.abs(np.subtract(_MUS, plan.prior.mu)).argmin())
+            self.study.enqueue_trial(first, skip_if_exists=True)
             self.study.set_user_attr("spent", 0.0)
         self.start = Plan.load(self.folder / "plan.json")
         for trial in self.study.trials:
@@ -114,7 +118,7 @@ class _Search:
             f"{', '.join(self.folds)}, whose figures are therefore no longer independent."
         )
         tuned = plan.changed(best.user_attrs, reason)
-        replace_plan(self.run, tuned)
+        self.run.replace(self.run.plan_path, tuned)
         log.info("%s Wrote %s into %s.", reason, best.user_attrs, self.run.plan_path)
         return tuned
 
@@ -153,7 +157,9 @@ class _Search:
                 return None
             shared = first if locator and not is_first else None
             try:
-                trained = train_model(variant, folds=[fold], time=seconds, device=self.device, locator=shared)
+                trained = train_model(
+                    variant, folds=[fold], time=seconds, device=self.device, locator=shared, restart=True
+                )
             except DivergedError:
                 if is_first:
                     raise
@@ -179,7 +185,7 @@ def _load_study(folder: Path) -> "Study":
     except ImportError:
         raise PcaunetError("tuning needs Optuna. Install it with: pip install optuna") from None
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    storage = optuna.storages.RDBStorage(f"sqlite:///{(folder / 'study.sqlite').resolve().as_uri()}?uri=true")
+    storage = optuna.storages.RDBStorage(f"sqlite:///{(folder / _STUDY).resolve().as_uri()}?uri=true")
     study = optuna.create_study(storage=storage, study_name="pcaunet", direction="maximize", load_if_exists=True)
     # Seeded by the trials so far, or a restart would draw the first ones again.
     study.sampler = optuna.samplers.TPESampler(n_startup_trials=5, seed=len(study.trials))
