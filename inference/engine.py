@@ -14,6 +14,7 @@ from pcaunet.networks.device import mixed_precision
 from pcaunet.networks.unet import UNet
 from pcaunet.plan import InferencePlan, StagePlan
 
+_BATCH_VOXELS = {"cpu": 2**19, "cuda": 2**21}
 _ONE_PASS_ON_A_GPU = threading.Lock()
 """Or memory would grow with the number of threads."""
 
@@ -29,15 +30,20 @@ class Engine:
     @torch.inference_mode()
     def probabilities(self, inputs: Array) -> Array:
         """From (input, z, y, x) to (class, z, y, x)."""
+        batch_voxels = _BATCH_VOXELS[self.device.type]
         with _ONE_PASS_ON_A_GPU if self.device.type == "cuda" else nullcontext():
-            return self.tiling(inputs).run(self._tile, torch.tensor(inputs, device=self.device)).cpu().numpy()
+            tensor = torch.tensor(inputs, device=self.device)
+            return self.tiling(inputs).run(self._tiles, tensor, batch_voxels).cpu().numpy()
 
-    def _tile(self, tile: Tensor) -> Tensor:
+    def _tiles(self, tiles: Tensor) -> Tensor:
         # The guide and the prior are channels, so they flip with the image.
-        batch = torch.stack([tile, tile.flip(-1)]) if self.inference.flip else tile[None]
+        batch = torch.cat([tiles, tiles.flip(-1)]) if self.inference.flip else tiles
         with mixed_precision(self.device):
             probabilities = self.network.outputs.probabilities(self._fused(batch))
-        return (probabilities[0] + probabilities[1].flip(-1)) / 2 if self.inference.flip else probabilities[0]
+        if not self.inference.flip:
+            return probabilities
+        straight, mirrored = probabilities.chunk(2)
+        return (straight + mirrored.flip(-1)) / 2
 
     @cached_property
     def _fused(self) -> UNet:

@@ -62,16 +62,18 @@ class Tiling:
         z, y, x = (torch.exp(-((torch.linspace(-0.5, 0.5, length) / _SIGMA) ** 2) / 2) for length in self.tile_zyx)
         return z[:, None, None] * y[:, None] * x
 
-    def run(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-        """`function` takes one (channel, z, y, x) tile to another; its results are blended."""
+    def run(self, function: Callable[[Tensor], Tensor], inputs: Tensor, batch_voxels: int) -> Tensor:
+        """`function` takes a batch of tiles, of about `batch_voxels` in all, to another. Its results are blended."""
         padded = self.pad(inputs)
         if len(self.windows) == 1:
-            return self.unpad(function(padded))
-        weights, total_weight = self.tile_weights().to(inputs.device), torch.zeros_like(padded[:1])
-        results = (function(padded[window]) for window in self.windows)
+            return self.unpad(function(padded[None])[0])
+        size = max(batch_voxels // int(np.prod(self.tile_zyx)), 1)
+        batches = (self.windows[start : start + size] for start in range(0, len(self.windows), size))
+        results = (tile for batch in batches for tile in function(torch.stack([padded[window] for window in batch])))
         first = next(results)
+        weights, total_weight = self.tile_weights().to(inputs.device), torch.zeros_like(padded[:1])
         total = first.new_zeros(len(first), *self.padded_zyx)
         for window, result in zip(self.windows, chain([first], results), strict=True):
             total[window].addcmul_(result, weights)
-            total_weight[window] += weights
+            total_weight[window].add_(weights)
         return self.unpad(total / total_weight)

@@ -85,7 +85,7 @@ def test_the_engine_equals_the_module_averaged_with_its_mirror_image(architectur
 @pytest.mark.parametrize("shape", [(3, 9, 11), (4, 16, 16), (9, 37, 50)])
 def test_tiles_cover_every_voxel_with_weights_that_add_up_to_one(shape):
     image = torch.randn(2, *shape)
-    torch.testing.assert_close(Tiling(shape, (4, 16, 16), 0.5).run(lambda tile: 2 * tile, image), 2 * image)
+    torch.testing.assert_close(Tiling(shape, (4, 16, 16), 0.5).run(lambda tile: 2 * tile, image, 3000), 2 * image)
 
 
 def test_one_pass_where_it_fits_and_the_training_patch_for_networks_that_pool_globally():
