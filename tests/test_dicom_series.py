@@ -172,6 +172,19 @@ def test_later_decoys_are_passed_over_each_with_its_reason(tmp_path):
         assert words in reasons(study)[frames[0].SeriesNumber]
 
 
+def test_a_later_t2w_of_the_spine_is_passed_over(tmp_path):
+    spine = T2W_GRID.centred((3, 40, 200), T2W_GRID.size_xyz, T2W_GRID.spacing_mm)
+    save(tmp_path, slices(1, "a"), dwi(2), slices(3, "a", grid=spine))
+    study = only_case(tmp_path).dicom
+    assert study.t2w.series == 1 and "no diffusion images over it" in reasons(study)[3]
+
+
+def test_a_series_for_each_b_value_beats_a_dwi_of_the_whole_pelvis(tmp_path):
+    pelvis = DWI_GRID.centred(DWI_GRID.centre_mm, DWI_GRID.size_xyz, (30, 30, 6))
+    save(tmp_path, slices(1, "a"), dwi(2, b_values=(50,)), dwi(3, b_values=(800,)), dwi(4, grid=pelvis))
+    assert [stack.series for stack in only_case(tmp_path).dicom.dwi] == [2, 3]
+
+
 def test_of_two_acquisitions_the_later_is_taken_with_its_own_maps(tmp_path):
     high = [dwi(number, b_values=(1400,), **CALCULATED) for number in (5, 8)]
     save(tmp_path, slices(1, "a"), slices(2, "a"), dwi(3), adc_map(4), dwi(6), adc_map(7), *high)
@@ -282,7 +295,7 @@ def test_no_study_is_dropped_in_silence(tmp_path):
     (tmp_path / "good" / "notes.txt").write_text("no DICOM")
     found = dict(find_studies(tmp_path, ReadOptions()))
     assert found["good"].problem is None and not found["good"].warnings
-    assert "no axial T2W" in found["no t2w"].problem[0] and "1.dcm" in found["empty files"].problem[0]
+    assert "no axial T2W" in found["no t2w"].problem[0] and "cannot be read" in found["empty files"].problem[0]
 
 
 def test_a_header_that_claims_too_much_is_refused(tmp_path):

@@ -109,11 +109,14 @@ class _Chooser:
             if series.layout and series.layout.repeats > 1:
                 self.reasons[series] = "it holds several volumes"
                 candidates.remove(series)
+        diffusion = [one for one in self.series if one.kind in ("dwi", "adc") and one.layout and not one.reason]
         preferences: list[Preference] = [
             ("no labels drawn on it", lambda one: bool(labelled & {one.protocol.uid, one.frames[0].instance_uid})),
             ("fat suppression", _shows_fat),
             ("a single-shot sequence", _is_multi_shot),
             *_OF_THE_PROSTATE,
+            # An axial T2W of the spine has a prostate scan's geometry; only its place tells it apart.
+            ("no diffusion images over it", lambda series: any(_covers(one, series) for one in diffusion)),
             ("derived images", lambda series: "DERIVED" not in series.protocol.image_type),
             ("a 3D sequence", lambda series: "3D" not in series.protocol.sequence),
             _STACKS,
@@ -137,12 +140,13 @@ class _Chooser:
         if "dwi" not in self.named:
             candidates = [series for series in candidates if not series.is_calculated]
         preferences: list[Preference] = [
-            ("one b-value", lambda series: len(series.by_b) > 1),
+            ("one b-value", lambda series: _has_several_b(series, candidates)),
             ("another frame of reference", lambda series: _shares_frame(series, t2w)),
             *_OF_THE_PROSTATE,
             ("single directions in place of trace images", _is_trace),
             ("fewer than two b-values up to 1000", lambda series: sum(b <= 1010 for b in series.by_b) > 1),
             _STACKS,
+            ("its b-values in separate series", lambda series: len(series.by_b) > 1),
             _LATER,
         ]
         best = self._best(candidates, preferences)
@@ -276,6 +280,13 @@ def _shares_timing(series: Series, other: Series) -> bool:
 
 def _is_same_acquisition(series: Series, other: Series) -> bool:
     return len(series.by_b) == 1 and _shares_grid(series, other) and _shares_timing(series, other)
+
+
+def _has_several_b(series: Series, among: Sequence[Series]) -> bool:
+    """Some scanners store each b-value of an acquisition as a series of its own."""
+    return len(series.by_b) > 1 or any(
+        _is_same_acquisition(other, series) and not is_same_b(min(other.by_b), min(series.by_b)) for other in among
+    )
 
 
 def _adds_high_b(series: Series, dwi: Sequence[Series]) -> bool:
