@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from pcaunet.cohort.case import IMAGE_SUFFIX, Case
+from pcaunet.cohort.case import Case
 from pcaunet.errors import CaseError, PcaunetError
 from pcaunet.inference.model_set import ModelSet
 from pcaunet.inference.record import RECORD, CaseRecord
@@ -116,12 +116,11 @@ def _stop_if_general(error: Exception) -> None:
 
 
 def _failure(case: Case, error: Exception) -> str:
-    """The terminal gets all. What is stored travels with the results, so it holds no folder's or DICOM file's name."""
+    """Tells the terminal all, and returns what may be stored."""
     _stop_if_general(error)
     if isinstance(error, CaseError):
         log.error("%s", error.describe(case.case_id))
-        named = error.file and not case.dicom and (IMAGE_SUFFIX.search(error.file.name) or error.file.suffix == ".bval")
-        return str(CaseError(error.cause, error.remedy, Path(error.file.name) if named and error.file else None))
+        return case.stored_message(error)
     if isinstance(error, OSError) and error.strerror:
         message = f"a file cannot be read or written: {error.strerror}. Mend that, and run the command again."
     elif isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:

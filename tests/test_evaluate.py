@@ -217,3 +217,11 @@ def test_figures_on_real_picai_labels_equal_picai_evals(tmp_path, real_data):
     peer = picai_eval.evaluate(maps, truth, num_parallel_calls=1)
     found = metrics_of(labels / "lesion_ai", tmp_path / "cohort.csv", output=tmp_path)["detection"]
     assert (found["auroc"]["value"], found["ap"]["value"]) == pytest.approx((peer.auroc, peer.AP), abs=1e-9)
+
+
+def test_a_stored_failure_names_no_folder(tmp_path, caplog):
+    reference = write_reference(tmp_path / "Quillfeather", lesion=TRUTH)
+    (reference.parent / "a-0.mha").write_bytes(b"")
+    result = evaluate_predictions(write_flat(tmp_path / "maps", MAPS), reference, bootstraps=0, plots=False)
+    assert "a-0.mha" in result.failures["a"] and "Quillfeather" in caplog.text
+    assert not any("Quillfeather" in path.read_text() for path in (tmp_path / "maps/evaluation").iterdir())

@@ -113,6 +113,11 @@ def test_only_the_listed_values_count_as_lesion(read):
     assert np.array_equal(labels.other_lesions["histology"].array, block().array)
 
 
+def test_a_positive_that_the_listed_values_leave_without_an_outline_is_warned_of(read):
+    labels = read({"lesion": block()}, cspca=True, lesion_values=(2, 3))
+    assert labels.lesion is None and "has no outline" in labels.warnings[0]
+
+
 def test_a_missing_outline_is_a_negative_only_where_cspca_says_so(read):
     assert not read({}, cspca=False).lesion.array.any()
     assert not read({"lesion": block(0)}).lesion.array.any()

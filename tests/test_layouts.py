@@ -85,9 +85,17 @@ def test_nothing_is_dropped_in_silence(tmp_path, caplog):
 
 
 def test_our_own_results_and_link_loops_inside_a_cohort_are_left_out(tmp_path):
-    touch(tmp_path, "a.nii", "out/a/case.json", "out/a/gland.nii.gz", "run/plan.json", "run/model/prior.nii.gz")
+    touch(tmp_path, "a.nii", "out/a/.pcaunet.json", "out/a/gland.nii.gz", "model/prior.nii.gz")
+    (tmp_path / "model/plan.json").write_text('{"format_version": 1}')
     (tmp_path / "again").symlink_to(tmp_path)
     assert listed(find_cases(tmp_path)) == {"a": {"t2w": "a.nii"}}
+
+
+def test_a_users_own_case_json_plan_json_or_lock_hides_no_case(tmp_path):
+    touch(tmp_path, "a/t2w.nii", "a/case.json", "b/t2w.nii", "b/plan.json", "c/t2w.nii", "c/.sync.lock")
+    dicom_builders.save(tmp_path / "d", dicom_builders.slices(1, "anatomy"))
+    (tmp_path / "d/case.json").write_text('{"age": 64}')
+    assert [case.case_id for case in find_cases(tmp_path)] == ["a", "b", "c", "d"]
 
 
 def test_an_unusable_cohort_is_refused_with_the_cause(tmp_path):

@@ -149,3 +149,9 @@ def test_a_folder_takes_facts_from_a_table_and_refuses_to_choose_between_manifes
         (tmp_path / name).write_text(CLEAN)
     with pytest.raises(PcaunetError, match=r"several manifests: test\.csv, train\.csv"):
         find_cases(tmp_path)
+
+
+@pytest.mark.parametrize("case_id", ["unfinished.csv", ".pcaunet"])
+def test_an_id_that_the_output_folder_needs_is_refused(tmp_path, case_id):
+    with pytest.raises(PcaunetError, match="name of an output file"):
+        cases_of(tmp_path, f"case_id,t2w\n{case_id},a.nii")

@@ -6,10 +6,13 @@ import warnings
 import dicom_builders as dicom
 import numpy as np
 import pydicom
+import pytest
 from plan_builders import TINY
 from prediction_builders import rows_of, start_python
 
 from pcaunet import find_cases, predict_cohort
+from pcaunet.cohort.dicom.pixels import read_stack
+from pcaunet.errors import CaseError
 from pcaunet.simulation.cohort import simulate_case
 
 IDENTITY = {
@@ -60,11 +63,11 @@ def test_no_patient_tag_reaches_any_output_but_the_dicom_objects(tiny_model, tmp
     cut.unlink()
     (cohort / "Quillfeather_3").mkdir()
     (cohort / "Quillfeather_3/QUILLFEATHER.MR.0001.IMA").touch()
-    rows = "whole,Quillfeather_1\ncut,Quillfeather_2\nempty,Quillfeather_3\n"
+    rows = "whole,Quillfeather_1\ncut,Quillfeather_2\nempty,Quillfeather_3\ngone,Quillfeather_4\n"
     (cohort / "cohort.csv").write_text(f"case_id,dicom\n{rows}")
     with warnings.catch_warnings(record=True, action="always") as warned:
         result = predict_cohort(cohort / "cohort.csv", out, tiny_model, dicom=["seg", "rtstruct"], gradcam=True)
-    assert list(result.failures) == ["cut", "empty"]
+    assert list(result.failures) == ["cut", "empty", "gone"]
 
     source = pydicom.dcmread(next(cohort.glob("*_1/SE2/*")))
     secrets = [part.lower() for value in (*IDENTITY.values(), source.StudyInstanceUID) for part in value.split("^")]
@@ -77,6 +80,15 @@ def test_no_patient_tag_reaches_any_output_but_the_dicom_objects(tiny_model, tmp
     assert {"report.html", "index.html", "case.json", "gland.nii.gz"} < texts.keys()
     leaking = {name for name, text in texts.items() if any(secret.encode() in text.lower() for secret in secrets)}
     assert leaking == {"seg.dcm", "rtstruct.dcm"}
+
+
+def test_a_dicom_file_that_vanishes_is_not_named_in_the_stored_message(tmp_path):
+    paths = dicom.save(tmp_path / "Quillfeather", dicom.slices(1, "anatomy"))
+    case = dicom.only_case(tmp_path)
+    paths[0].unlink()
+    with pytest.raises(CaseError, match="No such file") as raised:
+        read_stack(case.dicom.t2w)
+    assert "Quillfeather" not in case.stored_message(raised.value)
 
 
 def test_exported_objects_inside_a_dicom_tree_do_not_become_its_labels(tiny_model, tmp_path):

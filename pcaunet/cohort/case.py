@@ -41,17 +41,17 @@ def is_dicom(path: Path) -> bool:
         return True
     if IMAGE_SUFFIX.search(path.name):
         return False
-    return _start(path, 132)[128:] == b"DICM"
+    return start_of(path, 132)[128:] == b"DICM"
 
 
 def data_files(path: Path) -> list[Path]:
     """Where a detached header keeps its voxels."""
     is_text = path.suffix.lower() in (".mhd", ".mha", ".nhdr", ".nrrd")
-    names = _DATA_FILE.findall(_start(path, 2**16))[:1] if is_text else []
+    names = _DATA_FILE.findall(start_of(path, 2**16))[:1] if is_text else []
     return [path.parent / os.fsdecode(name) for name in names if name.upper() != b"LOCAL"]
 
 
-def _start(path: Path, length: int) -> bytes:
+def start_of(path: Path, length: int) -> bytes:
     """Empty for a file that cannot be opened: its reader will say why."""
     try:
         with path.open("rb") as file:
@@ -119,6 +119,12 @@ class Case(Document):
         if self.problem:
             cause, _, remedy = self.problem.partition(". ")
             raise CaseError(cause.removesuffix("."), remedy)
+
+    def stored_message(self, error: CaseError) -> str:
+        """What is stored travels with the results, so it holds no folder's or DICOM file's name."""
+        file = None if self.dicom else error.file
+        name = Path(file.name) if file and (IMAGE_SUFFIX.search(file.name) or file.suffix == ".bval") else None
+        return str(CaseError(error.cause, error.remedy, name))
 
     def image_files(self) -> tuple[Path, ...]:
         return _files((*self.images.values(), *self.dwi), self.dicom.files() if self.dicom else ())

@@ -2,17 +2,18 @@
 
 import logging
 import os
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pcaunet.cohort.case import IMAGE_SUFFIX, is_dicom
+from pcaunet.cohort.case import IMAGE_SUFFIX, is_dicom, start_of
 from pcaunet.errors import PcaunetError
 
 logger = logging.getLogger(__name__)
 
-_OUR_OUTPUT = re.compile(r"plan\.json|case\.json|\.pcaunet\.json|\..+\.lock")
+_OUR_MARKS = {".pcaunet.json", ".pcaunet.lock", ".pcaunet-run"}
+_OUR_DOCUMENTS = {"plan.json", "case.json"}
+"""Users have files of these names too."""
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 _OTHER_FORMATS = (".hdr", ".mgz", ".mnc", ".par", ".zip", ".tar", ".tar.gz", ".nii.bz2", ".img.gz")
 _DICOM_PROBES = 20
@@ -29,9 +30,11 @@ def stem(path: Path) -> str:
     return IMAGE_SUFFIX.sub("", path.name)
 
 
-def is_our_output(file_names: Iterable[str]) -> bool:
-    """Whether a folder with these files is a run, or holds results."""
-    return any(map(_OUR_OUTPUT.fullmatch, file_names))
+def is_our_output(folder: Path, file_names: Sequence[str]) -> bool:
+    """Whether a folder with these files is a run or a model, or holds results."""
+    return not _OUR_MARKS.isdisjoint(file_names) or any(
+        b'"format_version"' in start_of(folder / name, 256) for name in _OUR_DOCUMENTS.intersection(file_names)
+    )
 
 
 def walk(root: Path, skip: Callable[[Path, list[str]], bool] = lambda folder, children: False) -> Listing:
@@ -43,7 +46,7 @@ def walk(root: Path, skip: Callable[[Path, list[str]], bool] = lambda folder, ch
     listing, unread = Listing(), []
     for name, children, names in os.walk(root, onerror=refuse, followlinks=True):
         folder = Path(name)
-        if folder != root and (is_our_output(names) or _leads_back(folder, root)):
+        if folder != root and (is_our_output(folder, names) or _leads_back(folder, root)):
             children.clear()
         elif skip(folder, children):
             listing.skipped.append(folder)

@@ -115,7 +115,8 @@ def _own_errors(path: Path) -> Iterator[None]:
     except EOFError:
         raise CaseError("the file is truncated: its compressed data end early", COPY_AGAIN, path) from None
     except (OSError, RuntimeError, ValueError, TypeError, OverflowError, IsalError) as error:  # type: ignore[misc]
-        detail = str(error).strip().rpartition("\n")[2].encode(errors="replace").decode()[:200]
+        said = str(error).strip().rpartition("\n")[2].replace(str(path), path.name)
+        detail = said.encode(errors="replace").decode()[:200]
         raise CaseError(f"the file is damaged or truncated: {detail}", COPY_AGAIN, path) from None
 
 

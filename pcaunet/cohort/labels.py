@@ -145,10 +145,11 @@ class _Reader:
             return Volume(np.zeros(self.grid.shape_zyx, np.uint8), self.grid) if cspca is False and self.grid else None
         if counted is not None and (dropped := set(self.values["lesion"]) - set(counted)):
             mask = mask.with_array(_without(mask.array, dropped))
-            if cspca is None and not mask.array.any():
+            if cspca is not False and not mask.array.any():
+                outcome = "has no outline" if cspca else "is a negative"
                 self.warnings.append(
                     f"the lesion mask holds only {_listed(self.values['lesion'])}, which is not among the values "
-                    "that count as lesion, so the case is a negative"
+                    f"that count as lesion, so the case {outcome}"
                 )
         if not mask.array.any():
             return None if cspca else mask

@@ -177,7 +177,8 @@ def _case(row: Row, options: ReadOptions) -> Case:
             facts["dicom"] = study = _only_study(folder, options)
             facts.setdefault("patient", study.patient)
         except CaseError as error:
-            facts.setdefault("problem", str(error))
+            logger.warning("%s", error.describe(row.case_id))
+            facts.setdefault("problem", f"{error.cause}. {error.remedy}")  # The folder may bear the patient's name.
     files = [(role, Source(path=path)) for role, path in row.files if role != "dicom"]
     return build_case(row.case_id, files, options, **facts)
 

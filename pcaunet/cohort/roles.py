@@ -1,5 +1,6 @@
 """What a column, a file's suffix or a folder stands for, and how a case is put together from its files."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -68,7 +69,8 @@ def build_case(case_id: str, files: Iterable[tuple[str, Source]], options: ReadO
         if role.startswith("dwi:"):
             source = source.model_copy(update={"b_value": float(role[4:])})
         if role in sources:
-            clash = (f"the case's {role} could be this file or {sources[role].path}", "Keep one, or write a manifest.")
+            other = os.path.relpath(sources[role].path, source.path.parent)
+            clash = (f"the case's {role} could be this file or {other}", "Keep one, or write a manifest.")
             source = source.model_copy(update={"problem": clash})
         sources[role] = source
     dwi = [sources.pop(role) for role in list(sources) if role.startswith("dwi")]
@@ -99,7 +101,7 @@ def check_id(case_id: str) -> None:
         fault = "holds a control character, or bytes that are not UTF-8"
     elif re.search(r"[/\\]|^\.*$", case_id):
         fault = "would leave the output folder"
-    elif case_id.casefold() in ("cases.csv", "lesions.csv", "index.html"):
+    elif case_id.casefold() in ("cases.csv", "lesions.csv", "unfinished.csv", "index.html", ".pcaunet"):
         fault = "is the name of an output file"
     elif len(case_id.encode()) > _LONGEST_ID_BYTES:
         fault = f"is longer than {_LONGEST_ID_BYTES} bytes"

@@ -132,7 +132,9 @@ def _score(folder: PredictionFolder, outputs: Sequence[str], case: Case) -> Case
         labels = Labels()
         with suppress(CaseError):  # The fault may be the reference's own.
             labels = read_labels(case, None)
-        score = score_failure(case.case_id, case.patient, labels, case.cspca, str(error))
+        if error.file:
+            logger.warning("case %s: the fault is in %s.", case.case_id, error.file)
+        score = score_failure(case.case_id, case.patient, labels, case.cspca, case.stored_message(error))
     simulated = case.simulated or bool(record.get("simulated"))
     return score.model_copy(update={"simulated": simulated, "seen_in_training": bool(record.get("seen_in_training"))})
 

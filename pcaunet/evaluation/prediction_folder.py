@@ -82,7 +82,7 @@ class PredictionFolder:
         try:
             return dict(json.loads(path.read_bytes())) if path.is_file() else {}
         except (OSError, ValueError, TypeError) as error:
-            raise CaseError(f"the prediction's record cannot be read: {error}", _PREDICT_AGAIN, path) from None
+            raise CaseError("the prediction's record cannot be read", _PREDICT_AGAIN, path) from error
 
     def read(self, case_id: str, outputs: Collection[str], record: dict[str, Any]) -> dict[str, Volume]:
         # An earlier run may have left files behind, so the status is asked first.

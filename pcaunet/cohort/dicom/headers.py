@@ -96,7 +96,7 @@ def _files(folder: Path) -> Iterator[Path]:
     """Follows links, since cohorts are often put together from them, but not round in a circle."""
     for parent, folders, names in os.walk(folder, followlinks=True):
         here = Path(parent)
-        if here != folder and is_our_output(names):  # Or an exported SEG would become its own study's label.
+        if here != folder and is_our_output(here, names):  # Or an exported SEG would become its study's label.
             folders.clear()
             continue
         folders[:] = sorted(name for name in folders if name[0] != "." and not _leads_back(here / name))

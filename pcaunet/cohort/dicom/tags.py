@@ -50,6 +50,8 @@ def reading(path: Path) -> Iterator[None]:
     except (CaseError, MemoryError):
         raise
     except Exception as error:
+        if isinstance(error, OSError) and error.strerror:  # Its own text quotes the path.
+            raise CaseError(f"a DICOM file cannot be read: {error.strerror}", "Restore access to it.", path) from error
         detail = " ".join(str(error).split())[:160].rstrip(".")
         raise CaseError(f"the DICOM file is damaged or cut short: {detail}", "Export it again.", path) from error
 
