@@ -95,10 +95,11 @@ class Probe:
         """Of the class, for an input in place of the run's."""
         channel = self.run.plan.classes.index(self.class_name)
 
-        def tile_log_odds(tile: Tensor) -> Tensor:
-            return self.network.outputs.log_odds(self._logits(tile[None]))[:, channel]
+        def of_tiles(tiles: Tensor) -> Tensor:
+            return self.network.outputs.log_odds(self._logits(tiles))[:, channel, None]
 
-        return self.run.engine.tiling(inputs).run(tile_log_odds, self._tensor(inputs))[0].cpu().numpy()
+        tiling = self.run.engine.tiling(inputs)
+        return tiling.run(of_tiles, self._tensor(inputs), batch_voxels=1)[0].cpu().numpy()
 
     @torch.enable_grad()
     def attribute(self, parts: Array, layer: str, method: Method, by_input: bool = False) -> Attribution:
