@@ -30,7 +30,7 @@ def _main_capacity(budget: str, cases: int) -> Capacity:
             widths=widths, finest_mm=1.2, smallest_map=4, decoder_convolutions=1, batch_voxels=2**17, steps=steps
         )
     # From 500 cases on, it matches nnU-Net on PI-CAI: 250,000 steps of two 320×320×16 patches, 45 million weights.
-    widths = (32, 64, 128, 256, 320) if cases < 500 else (56, 112, 224, 416, 544)
+    widths = (32, 64, 128, 256, 320) if cases < 500 else (56, 112, 224, 416, 560)
     batch_voxels = int(2 * 320 * 320 * 16 * np.clip(cases / 500, 1 / 6, 1))
     steps = int(np.clip(cases * 500, 25_000, 250_000))
     return Capacity(
