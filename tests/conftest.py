@@ -37,7 +37,7 @@ def tiny_run(small_cohort, tmp_path_factory):
 
     run = tmp_path_factory.mktemp("run")
     plan_cohort(small_cohort[0], run, folds=3, settings=TINY)
-    train_model(run, folds="all", epochs=20)
+    train_model(run, folds="all", epochs=35)
     return run
 
 

@@ -6,6 +6,7 @@ from torch.nn import functional
 from pcaunet.inference.engine import Engine
 from pcaunet.inference.tiling import Tiling
 from pcaunet.networks.blocks import enlarge
+from pcaunet.networks.device import choose_device
 from pcaunet.networks.outputs import Outputs
 from pcaunet.networks.unet import UNet
 from pcaunet.plan import InferencePlan, LossPlan, NetworkPlan, OptimiserPlan, StagePlan
@@ -96,3 +97,10 @@ def test_one_pass_where_it_fits_and_the_training_patch_for_networks_that_pool_gl
     assert np.prod(limited.tile_zyx) <= 6000
     for stage in (small_stage(norm="instance"), small_stage(architecture="seresnet")):
         assert Tiling.choose(shape, stage, InferencePlan()).tile_zyx == (4, 16, 16)
+
+
+def test_mps_falls_back_to_the_cpu_and_says_so(monkeypatch):
+    said = []
+    monkeypatch.setattr("pcaunet.networks.device.log.warning", said.append)
+    assert choose_device("mps") == CPU
+    assert "uses the CPU" in said[0]

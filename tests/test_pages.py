@@ -209,6 +209,8 @@ def test_plan_page_gives_each_reason_and_each_case_with_odd_ones_first(visit, ti
     assert names[0] == negative
     assert sorted(names) == sorted(cached)
     assert page.text_content(".case li") == MARKUP
+    page.locator(".case img").first.scroll_into_view_if_needed()
+    page.locator(".case img").evaluate_all("images => Promise.all(images.slice(0, 2).map(image => image.decode()))")
     first, second = (pixels(page, f".case:nth-child({number}) img") for number in (1, 2))
     redness = [(picture[..., 0] - picture[..., 1] > 70).sum() for picture in (first, second)]
     assert 3 * redness[0] < redness[1]  # JPEG leaves a few red specks beside a blue line.

@@ -66,14 +66,16 @@ def test_sigterm_keeps_finished_cases_and_reruns_import_only_what_they_need(smal
     cohort, out = copy_cohort(small_cohort, tmp_path, "abcdefghijkl"), tmp_path / "out"
     (tmp_path / "scan1/adc.nii.gz").write_bytes(b"")
     arguments = ("-i", cohort, "-o", out, "-m", tiny_model, "--masks-only")
-    stop_at_the_last_case = """
-import signal
+    stop_midway = """
+import os, signal
 from pcaunet.inference.predictor import Predictor
 def predict(self, scan, predict=Predictor.predict):
-    return signal.raise_signal(signal.SIGTERM) if scan.case_id == "l" else predict(self, scan)
+    if scan.case_id == "f":
+        os.kill(os.getpid(), signal.SIGTERM)
+    return predict(self, scan)
 Predictor.predict = predict
 """
-    process = start_python(stop_at_the_last_case + TELLING_IMPORTS, *arguments)
+    process = start_python(stop_midway + TELLING_IMPORTS, *arguments)
     said, complained = process.communicate(timeout=300)
     assert (process.returncode, json.loads(said.splitlines()[-1])) == (128 + signal.SIGINT, ["torch"])
     assert "Finished work is kept" in complained

@@ -1,6 +1,7 @@
 """Where networks run."""
 
 import ctypes
+import logging
 import os
 import platform
 from contextlib import AbstractContextManager, nullcontext
@@ -10,12 +11,16 @@ import torch
 from pcaunet.errors import PcaunetError
 from pcaunet.machine import usable_cpus
 
+log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name.startswith("mps"):
+        log.warning("pcaunet does not run on Apple's MPS, so it uses the CPU.")
+        name = "cpu"
     if name == "cuda":  # Under torchrun, each process has its own.
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     try:
