@@ -41,7 +41,7 @@ def pooled(priors: list[Prior]) -> Prior:
     """With every label known a prior is a plain mean, so those of several folds combine exactly."""
     counts = [prior.lesion_cases for prior in priors]
     mean = np.average([prior.probability for prior in priors], axis=0, weights=counts)
-    return Prior(mean.astype(np.float32), priors[0].mu, sum(counts), sum(counts))
+    return Prior(mean.astype(np.float32), priors[0].mu, sum(counts), sum(counts), float(mean.max()))
 
 
 def held_out_aurocs(cases: list[Labels], guides: list[Volume], folds: list, mu: float) -> tuple[np.ndarray, Prior]:

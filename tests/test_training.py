@@ -14,8 +14,14 @@ from pcaunet import Model, PcaunetError, Volume, find_cases, plan_cohort, train_
 from pcaunet.cli import plan as plan_command
 from pcaunet.cli import train as train_command
 from pcaunet.cohort.images import write_image
+from pcaunet.inference.engine import Engine
+from pcaunet.networks.device import choose_device
+from pcaunet.networks.unet import locator_network
+from pcaunet.preprocessing.cache import fill_cache
+from pcaunet.preprocessing.stacks import Stack
 from pcaunet.run import Run
 from pcaunet.training import stage
+from pcaunet.training.cases import main_inputs
 from pcaunet.training.checkpoint import read_progress
 
 pytestmark = pytest.mark.usefixtures("no_training_pictures")
@@ -278,3 +284,25 @@ def test_a_signalled_worker_stops_training_cleanly_and_changes_no_result(run, tm
     assert not multiprocessing.active_children()
     train_model(run, folds="all", epochs=2)
     assert weights_of(run) == weights_of(unbroken)
+
+
+def test_a_training_cases_own_lesion_is_not_in_the_prior_that_it_is_shown(tiny_run, tmp_path):
+    run, model = Run(tiny_run), Model.load(tiny_run)
+    plan, cached = model.plan, fill_cache(list(run.cases().values()), model.plan, run.cases_cache)
+    network = locator_network(plan.locator.network).load_weights(model.members[0].weights("locator"))
+    locator = Engine(network, plan.locator, plan.inference, choose_device("cpu"))
+    before = main_inputs(cached, plan, locator, tmp_path / "before")
+
+    case = cached["sim_train_000"]
+    targets = {name: case.main.targets.volume(name).array for name in case.main.targets.names}
+    healed = Stack.write(
+        tmp_path / "healed.npy", targets | {"lesion": 0 * targets["lesion"]}, case.main.targets.grid, np.uint8
+    )
+    cached["sim_train_000"] = case.model_copy(update={"main": case.main.model_copy(update={"targets": healed})})
+    after = main_inputs(cached, plan, locator, tmp_path / "after")
+
+    def change(number):
+        shown = [inputs.cases[number].context.volume("prior").array * inputs.prior.peak for inputs in (before, after)]
+        return np.abs(shown[0] - shown[1]).max()
+
+    assert change(0) < 0.001 < 0.05 < change(1)

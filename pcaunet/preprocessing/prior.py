@@ -5,7 +5,6 @@ It is kept in the gland's own frame, whose unit is the gland's radius and whose 
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import SimpleITK as sitk
@@ -30,6 +29,8 @@ class Prior:
     lesion_cases: int
     """How many cases had their lesions known, negatives included."""
     zone_cases: int
+    peak: float
+    """What the network's channel is divided by."""
 
     @classmethod
     def build(cls, cases: Iterable[Labels], mu: float) -> "Prior":
@@ -68,7 +69,8 @@ class Prior:
                 "the prior is empty: no training case has a gland with a lesion, or with zones and mu above 0. "
                 "Add such cases, or plan without the prior."
             )
-        return cls(probability.clip(0, 1).astype(np.float32), mu, lesion_cases, zone_cases)
+        probability = probability.clip(0, 1).astype(np.float32)
+        return cls(probability, mu, lesion_cases, zone_cases, float(probability.max()))
 
     def to_arrays(self) -> dict[str, Array]:
         counts = np.array([self.lesion_cases, self.zone_cases])
@@ -77,11 +79,8 @@ class Prior:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> "Prior":
         lesion_cases, zone_cases = arrays["cases"].tolist()
-        return cls(np.asarray(arrays["probability"], np.float32), float(arrays["mu"][0]), lesion_cases, zone_cases)
-
-    @cached_property
-    def peak(self) -> float:
-        return float(self.probability.max())
+        probability = np.asarray(arrays["probability"], np.float32)
+        return cls(probability, float(arrays["mu"][0]), lesion_cases, zone_cases, float(probability.max()))
 
     @property
     def asymmetry(self) -> float:

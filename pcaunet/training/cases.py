@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from acvl_utils.cropping_and_padding.bounding_boxes import bounding_box_to_slice
 
-from pcaunet.errors import CaseError
+from pcaunet.errors import CaseError, PcaunetError
 from pcaunet.geometry import Volume
 from pcaunet.inference.engine import Engine
 from pcaunet.plan import Plan
@@ -23,6 +23,7 @@ from pcaunet.training.patches import TrainingCase
 log = logging.getLogger(__name__)
 _MISSED_DICE = 0.5
 _PRIOR_REACH_MM = 20.0
+_PRIOR_GROUPS = 3
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,8 @@ def main_inputs(cached: Mapping[str, CachedCase], plan: Plan, locator: Engine | 
         except CaseError as error:
             log.warning("left out of this fold's training: %s", error.describe(case_id))
     population = _population(list(cached.values()), plan.channels)
-    prior = None
-    if plan.prior:
-        labels = (_labels(cached[case_id], location) for case_id, location in locations.items() if location)
-        prior = Prior.build(labels, plan.prior.mu)
+    located = [(cached[case_id], location) for case_id, location in locations.items() if location]
+    prior, priors_without = _priors(located, plan.prior.mu) if plan.prior else (None, [None])
 
     cases = []
     for number, (case_id, location) in enumerate(locations.items()):
@@ -60,7 +59,10 @@ def main_inputs(cached: Mapping[str, CachedCase], plan: Plan, locator: Engine | 
         if location and (plan.guide or prior):
             grid = location.gland.grid.widened(_PRIOR_REACH_MM * bool(prior))
             context = Stack.write(
-                folder / f"{number}.npy", context_images(location, plan, prior, grid), grid, np.float16
+                folder / f"{number}.npy",
+                context_images(location, plan, priors_without[number % len(priors_without)], grid),
+                grid,
+                np.float16,
             )
         cases.append(
             TrainingCase(stage=stage, crop=crop, scaling=crop_scaling(images, plan, population), context=context)
@@ -81,6 +83,21 @@ def _locate(case: CachedCase, locator: Engine) -> Location:
         if 2 * (found * drawn.array).sum() / (found.sum() + drawn.array.sum()) >= _MISSED_DICE:
             return location
     return choose_location(drawn)
+
+
+def _priors(located: Sequence[tuple[CachedCase, Location]], mu: float) -> tuple[Prior, Sequence[Prior | None]]:
+    """The model's prior, and for each group of cases the one that it trains with, built from the other groups.
+
+    A case's own lesion shows in a prior that was built from it, and the network would learn to look for that.
+    """
+    whole, without = Prior.build((_labels(*case) for case in located), mu), []
+    for group in range(_PRIOR_GROUPS):
+        others = (_labels(*case) for number, case in enumerate(located) if number % _PRIOR_GROUPS != group)
+        try:
+            without.append(replace(Prior.build(others, mu), peak=whole.peak))
+        except PcaunetError:  # All lesions are in this group.
+            without.append(whole)
+    return whole, without
 
 
 def _labels(case: CachedCase, location: Location) -> Labels:
