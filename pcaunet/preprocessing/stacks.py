@@ -1,12 +1,13 @@
 """Named channels on one grid, stored so that they can be memory-mapped."""
 
 from collections.abc import Mapping
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
 
 from pcaunet.documents import Document
-from pcaunet.files import atomic
+from pcaunet.files import write_bytes
 from pcaunet.geometry import Array, Grid, Volume
 
 FULL = 255
@@ -29,8 +30,9 @@ class Stack(Document):
 
     @staticmethod
     def save_array(path: Path, array: Array) -> None:
-        with atomic(path) as partial:
-            np.save(partial, array)
+        # Through memory, since np.save reports a full disk without naming it.
+        np.save(content := BytesIO(), array)
+        write_bytes(path, content.getvalue())
 
     @property
     def array(self) -> Array:
