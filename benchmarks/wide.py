@@ -8,7 +8,7 @@ Memory is the command's peak, so it needs Linux.
 
 import argparse
 import logging
-import os
+import re
 import shutil
 import subprocess
 import sys
@@ -58,9 +58,12 @@ def measure(title, command, call=None):
         stdout=subprocess.DEVNULL,
         stderr=(errors := tempfile.TemporaryFile()),  # noqa: SIM115
     )
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    line = f"{title:<34}command {time.perf_counter() - started:6.1f} s {usage.ru_maxrss / 1024:6.0f} MB"
+    # The kernel's ru_maxrss would count what this process held when it started the command.
+    status, peak_kb = Path(f"/proc/{process.pid}/status"), 0
+    while process.poll() is None:
+        peak_kb = max([peak_kb, *map(int, re.findall(r"VmHWM:\s*(\d+)", status.read_text()))])
+        time.sleep(0.02)
+    line = f"{title:<34}command {time.perf_counter() - started:6.1f} s {peak_kb / 1024:6.0f} MB"
     if process.returncode:
         errors.seek(0)
         sys.exit(f"{title}: {errors.read().decode()}")

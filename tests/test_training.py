@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import SimpleITK as sitk
 from plan_builders import TINY
 from typer.testing import CliRunner
 
-from pcaunet import Model, PcaunetError, Volume, find_cases, plan_cohort, train_model
+from pcaunet import Model, PcaunetError, Predictor, Volume, find_cases, plan_cohort, train_model
 from pcaunet.cli import plan as plan_command
 from pcaunet.cli import train as train_command
 from pcaunet.cohort.images import write_image
@@ -306,3 +307,19 @@ def test_a_training_cases_own_lesion_is_not_in_the_prior_that_it_is_shown(tiny_r
         return np.abs(shown[0] - shown[1]).max()
 
     assert change(0) < 0.001 < 0.05 < change(1)
+
+
+def test_scores_are_calibrated_out_of_fold_until_a_fold_changes(run, small_cohort, monkeypatch):
+    monkeypatch.setattr("pcaunet.evaluation.calibration.FEWEST_OF_EACH", 1)
+    model, case = train_model(run, epochs=6).model, find_cases(small_cohort[1])[0]
+    calibrated, raw = (Predictor(one).predict(case).detection for one in (model, replace(model, calibration=None)))
+    assert (calibrated.calibrated, calibrated.threshold) == (True, model.calibration.threshold)
+    assert calibrated.scores == pytest.approx(model.calibration.score(raw.scores), abs=1e-5)
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("pcaunet.workflows.train.validate_fold", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train_model(run, folds=[0], epochs=7)
+    assert Model.load(run).calibration is None
