@@ -44,4 +44,4 @@ class ModelSet:
     def has_seen(self, scan: Scan) -> bool:
         """Whether any member was trained on this T2W."""
         scan_hash = scan.scan_hash
-        return any(scan_hash in member.record.seen_scans for model in self.models for member in model.members)
+        return any(model.has_seen(scan_hash) for model in self.models)

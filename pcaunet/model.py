@@ -145,6 +145,9 @@ class Model:
     def simulated(self) -> bool:
         return any(member.record.simulated for member in self.members)
 
+    def has_seen(self, scan_hash: str) -> bool:
+        return any(scan_hash in member.record.seen_scans for member in self.members)
+
     @cached_property
     def identity(self) -> str:
         """Changes whenever a prediction could."""

@@ -53,7 +53,7 @@ def summarise_case(
         measures=measure_case(prediction, case.psa),
         quality=quality,
         scan_simulated=case.simulated,
-        seen_in_training=any(scan_hash in member.record.seen_scans for model in models for member in model.members),
+        seen_in_training=any(model.has_seen(scan_hash) for model in models),
         **_about(models),
     )
 
