@@ -13,6 +13,9 @@ from pcaunet.machine import allowed_cpus
 from pcaunet.training.patches import Batch, Patches
 
 _MOST_WORKERS = 12
+_WORKER_DIED = (
+    "a process that prepares patches died, perhaps for lack of memory. Checkpoints are kept; run the command again."
+)
 
 
 def worker_count(device: torch.device) -> int:
@@ -33,19 +36,24 @@ def batches_from(patches: Patches, first_step: int, device: torch.device) -> Ite
         worker_init_fn=_leave_signals_to_the_trainer,
     )
     batches = iter(loader)
+
+    def next_batch() -> Batch:
+        try:
+            return next(batches)
+        except (ConnectionError, EOFError):  # The worker died while it handed this batch over.
+            raise PcaunetError(_WORKER_DIED) from None
+
     try:
-        yield batches
+        try:
+            yield (next_batch() for _ in count())
+        finally:
+            if workers:
+                batches._shutdown_workers()  # type: ignore[attr-defined]
     except RuntimeError as error:
-        # torch raises this from a signal handler, so anywhere in a step.
+        # torch raises this from a signal handler, so anywhere in a step or in the shutdown.
         if "DataLoader worker" not in str(error) or "Caught" in str(error):
             raise
-        raise PcaunetError(
-            "a process that prepares patches died, perhaps for lack of memory. "
-            "Checkpoints are kept; run the command again."
-        ) from None
-    finally:
-        if workers:
-            batches._shutdown_workers()  # type: ignore[attr-defined]
+        raise PcaunetError(_WORKER_DIED) from None
 
 
 def _leave_signals_to_the_trainer(_worker: int) -> None:
