@@ -43,5 +43,4 @@ class ModelSet:
 
     def has_seen(self, scan: Scan) -> bool:
         """Whether any member was trained on this T2W."""
-        scan_hash = scan.scan_hash
-        return any(model.has_seen(scan_hash) for model in self.models)
+        return any(model.has_seen(scan.scan_hash) for model in self.models)

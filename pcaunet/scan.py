@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from pcaunet.geometry import Grid, Vector, Volume
@@ -35,7 +36,7 @@ class Scan:
         grid = self.t2w.grid.canonical()
         return grid.covering([grid.centred(grid.centre_mm, (1, 1, 1), (60, 60, 50))])
 
-    @property
+    @cached_property
     def scan_hash(self) -> str:
         """The same for one T2W in any file format and axis order."""
         return hashlib.sha256(self.t2w.canonical().array[:, ::4, ::4].tobytes()).hexdigest()[:16]

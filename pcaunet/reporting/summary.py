@@ -44,7 +44,6 @@ def summarise_case(
 ) -> CaseSummary:
     """`warnings` are any that arose after prediction."""
     quality = check_quality(prediction, models)
-    scan_hash = prediction.scan.scan_hash
     return CaseSummary(
         case_id=case.case_id,
         status="ok",
@@ -53,7 +52,7 @@ def summarise_case(
         measures=measure_case(prediction, case.psa),
         quality=quality,
         scan_simulated=case.simulated,
-        seen_in_training=any(model.has_seen(scan_hash) for model in models),
+        seen_in_training=any(model.has_seen(prediction.scan.scan_hash) for model in models),
         **_about(models),
     )
 

@@ -50,7 +50,7 @@ def score_cases(predictor: Predictor, cases: Sequence[Case], description: str) -
 
 
 def _score(predictor: Predictor, case: Case, scan: Scan, labels: Labels) -> CaseScore:
-    simulated = case.simulated or any(model.simulated for model in predictor.models)
+    simulated = case.simulated or predictor.simulated
     try:
         prediction = predictor.predict(scan)
     except CaseError as error:
@@ -70,8 +70,7 @@ def validate_run(jobs: Sequence[FoldJob], cases: Mapping[str, Case], device: str
     run = jobs[0].run
     by_fold = {job.name: found for job in jobs if (found := validate_fold(job, cases, device))}
     scores = [score for found in by_fold.values() for score in found]
-    held_out = [score for score in scores if not score.seen_in_training]
-    if calibration := fit_calibration(held_out, tuple(by_fold)):
+    if calibration := fit_calibration(scores, tuple(by_fold)):
         calibration.save(run.model / "calibration.json")
     else:
         (run.model / "calibration.json").unlink(missing_ok=True)
