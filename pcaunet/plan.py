@@ -70,13 +70,16 @@ class AugmentationPlan(Document):
     flip: bool = True
     rotation_degrees: NonNegativeFloat = 15.0
     rotation_probability: Fraction = 0.7
+    tilt_degrees: Annotated[float, Field(ge=0, le=45)] = 0.0
     scale: Annotated[float, Field(ge=0, lt=1)] = 0.25
     slice_scale: Annotated[float, Field(ge=0, lt=1)] = 0.2
     stretch: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
     shift: Fraction = 0.0
     elastic_mm: NonNegativeFloat = 2.0
     guide_error_mm: NonNegativeFloat = 2.5
+    truncation: Fraction = 0.0
     intensity: NonNegativeFloat = 1.0
+    tissue_contrast: NonNegativeFloat = 0.0
 
 
 class TrainingPlan(Document):

@@ -8,7 +8,7 @@ from plan_builders import planned
 from pcaunet.geometry import Grid, Volume
 from pcaunet.preprocessing.cache import write_stage
 from pcaunet.preprocessing.stacks import Stack
-from pcaunet.training.augmentation import Warp
+from pcaunet.training.warp import Warp
 from pcaunet.training.patches import Patches, TrainingCase
 
 GRID = Grid((60, 60, 20), (1.0, 1.0, 3.0))
@@ -94,5 +94,5 @@ def test_a_batch_depends_on_seed_and_step_alone_however_many_ranks_share_it(tmp_
 def test_seven_patches_in_ten_are_rotated_in_the_axial_plane():
     plan, random = planned(3, "gunashekar2022"), np.random.default_rng(0)
     warps = [Warp.draw(plan, random) for _ in range(600)]
-    assert np.mean([np.ptp(warp.y_mm[0]) > 1e-6 for warp in warps]) == pytest.approx(0.7, abs=0.05)
+    assert np.mean([np.ptp(warp.y_mm[0, 0]) > 1e-6 for warp in warps]) == pytest.approx(0.7, abs=0.05)
     assert all(np.allclose(np.diff(warp.z_mm), 3) for warp in warps)

@@ -5,6 +5,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from scipy import ndimage
@@ -13,6 +14,10 @@ from pcaunet.geometry import Array, Grid, Volume
 from pcaunet.plan import Normalisation
 from pcaunet.scan import Channel
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Images = TypeVar("Images", Array, "Tensor")
 ADC_UNIT = 1000.0
 CLIP = 5.0
 """In standard deviations: a few extreme voxels must not reach the network."""
@@ -69,10 +74,14 @@ class Scaling:
         ]
         return cls(tuple(float(pair[0]) for pair in pairs), tuple(float(pair[1]) for pair in pairs))
 
-    def apply(self, images: Array) -> Array:
-        offsets, scales = np.array([self.offsets, self.scales], np.float32)[..., None, None, None]
-        scaled = np.clip((images - offsets) / scales, -CLIP, 2 * CLIP)
-        scaled[np.isnan(scaled)] = 0
+    def apply(self, images: Images) -> Images:
+        """In the operations that arrays and tensors share, so that training can do it on its device."""
+        scaled = images * 1.0
+        for channel, offset, scale in zip(scaled, self.offsets, self.scales, strict=True):
+            channel -= offset
+            channel /= scale
+        scaled = scaled.clip(-CLIP, 2 * CLIP)
+        scaled[scaled != scaled] = 0
         return scaled
 
 

@@ -1,6 +1,5 @@
 """Drawing training batches. A batch depends on the seed and the step alone, so a resumed run sees the same ones."""
 
-import random as global_random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -17,10 +16,14 @@ from pcaunet.plan import ClassName, StagePlan
 from pcaunet.preprocessing.cache import CachedStage
 from pcaunet.preprocessing.intensities import Scaling
 from pcaunet.preprocessing.stacks import FULL, Stack, mapped
-from pcaunet.training.augmentation import Warp, vary_intensities
+from pcaunet.training.appearance import vary_intensities
+from pcaunet.training.warp import Reader, Warp
 
 BACKGROUND = "background"
 _OPEN_FILES = 192
+_ZONED_SHARE = 1 / 3
+"""Of the gland's patches, kept for the cases with zones, which may be few."""
+_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,10 +51,12 @@ class Patches(torch.utils.data.Dataset[Batch]):
         seed: Sequence[int],
         rank: int = 0,
         ranks: int = 1,
+        device: torch.device = _HOST,
     ) -> None:
-        self.cases, self.stage, self.classes, self.seed = cases, stage, classes, seed
+        self.cases, self.stage, self.classes, self.seed, self.device = cases, stage, classes, seed, device
         having = {name: [case for case in cases if name in case.stage.centres] for name in ("gland", "lesion")}
         self.cases_by_class = {BACKGROUND: list(cases)} | {name: found for name, found in having.items() if found}
+        self._zoned = [case for case in having["gland"] if "pz" in classes and "pz" in case.stage.targets.names]
         share = -(-stage.training.batch_size // ranks)
         self._slots, self._batch_size = range(rank * share, (rank + 1) * share), share * ranks
 
@@ -65,10 +70,7 @@ class Patches(torch.utils.data.Dataset[Batch]):
         for slot in self._slots:
             number = step * self._batch_size + slot
             random = np.random.default_rng([*self.seed, number])
-            # batchgenerators draws from both global generators.
-            library_seed = int(random.integers(2**32))
-            np.random.seed(library_seed)  # noqa: NPY002
-            global_random.seed(library_seed)
+            np.random.seed(random.integers(2**32))  # noqa: NPY002 (batchgenerators draws from it)
             patches.append(self._patch(*self.draw_centre(number, random), random))
         return Batch(*(torch.stack(parts) for parts in zip(*patches, strict=True)))
 
@@ -79,7 +81,9 @@ class Patches(torch.utils.data.Dataset[Batch]):
             return case, np.sum(case.crop, 1) // 2
         # Classes take turns, which steadies each batch's statistics.
         name = list(self.cases_by_class)[number % len(self.cases_by_class)]
-        case = self.cases_by_class[name][random.integers(len(self.cases_by_class[name]))]
+        zoned = name == "gland" and self._zoned and random.random() < _ZONED_SHARE
+        among = self._zoned if zoned else self.cases_by_class[name]
+        case = among[random.integers(len(among))]
         if name != BACKGROUND:
             return case, random.choice(self._mapped(case.stage.centres[name]))
         start, stop = np.transpose(case.crop)
@@ -94,17 +98,17 @@ class Patches(torch.utils.data.Dataset[Batch]):
             centre_zyx = np.clip(centre_zyx, np.minimum(half, shape - half), np.maximum(half, shape - half))
         centre_mm = grid.position_mm(centre_zyx)
         warp = Warp.draw(self.stage, random)
-        read = warp.over(grid, centre_mm)
-        inside = read.inside
+        read = Reader(warp, grid, centre_mm, self.device)
+        inside = read.inside(plan.truncation, random)
 
-        images = read(self._mapped(case.stage.images.path), case.scaling).numpy()
+        images = read(self._mapped(case.stage.images.path), case.scaling)
         inputs = [
-            torch.from_numpy(vary_intensities(image[None], plan, name == "adc", random)) * inside
+            vary_intensities(image[None], plan, name == "adc", random) * inside
             for name, image in zip(case.stage.images.names, images, strict=True)
         ]
         if case.context:
-            mistaken = warp.mistaken(plan.guide_error_mm, random)
-            inputs.append(mistaken.over(case.context.grid, centre_mm)(self._mapped(case.context.path)))
+            mistaken = Reader(warp.mistaken(plan.guide_error_mm, random), case.context.grid, centre_mm, self.device)
+            inputs.append(mistaken(self._mapped(case.context.path)))
 
         labels = dict(zip(case.stage.targets.names, read(self._mapped(case.stage.targets.path)) / FULL, strict=True))
         known = dict.fromkeys(labels, inside)
@@ -115,7 +119,7 @@ class Patches(torch.utils.data.Dataset[Batch]):
                 labels[zone], known[zone] = labels[zone] / either.clamp(min=1e-3), either * inside
         nothing = torch.zeros_like(inside)
         return Batch(
-            torch.cat(inputs).float(),
+            torch.cat(inputs),
             torch.stack([labels.get(name, nothing) for name in self.classes]),
             torch.stack([known.get(name, nothing) for name in self.classes]),
         )
