@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Tests on real scans run when DATA names the folder that holds them.
 DATA ?= $(wildcard ../shared/data)
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint anatomy
 
 setup: .venv/installed
 
@@ -17,6 +17,12 @@ demo: setup
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(if $(DATA),--data=$(DATA))
+
+# Retrains the bundled model, in about two hours of one core. Run it again to continue.
+anatomy: setup
+	$(BIN)/pcaunet_plan -i "$(DATA)/promise12/all_with_zones.csv" -o run/anatomy --preset anatomy
+	$(BIN)/pcaunet_train -i run/anatomy --fold all
+	cp -R run/anatomy/model/. pcaunet/bundled/
 
 lint: setup
 	$(BIN)/ruff check .

@@ -90,7 +90,7 @@ def flags_of(predictor, case, scan):
         prediction = predictor.predict(scan)
     except CaseError:
         return None, ["failed"]
-    summary = summarise_case(prediction, case, predictor.models)
+    summary = summarise_case(prediction, case, predictor)
     others = ["location"] * bool(prediction.warnings) + ["reading"] * bool(scan.warnings)
     others += ["registration"] * (prediction.scan.warnings != scan.warnings)
     return prediction, [*summary.quality.flagged, *others]

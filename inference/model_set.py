@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pcaunet.cohort.case import Case
 from pcaunet.errors import PcaunetError
-from pcaunet.model import Model
+from pcaunet.model import BUNDLED_FOLDER, Model
 from pcaunet.plan import CLASSES, DiffusionPlan
 from pcaunet.preprocessing.loading import load_scan
 from pcaunet.scan import CHANNELS, Scan
@@ -15,11 +15,11 @@ ModelLike = Model | str | PathLike[str]
 
 
 class ModelSet:
-    def __init__(self, model: ModelLike | Sequence[ModelLike]) -> None:
-        given = [model] if isinstance(model, Model | str | PathLike) else model
+    """With no model given, it holds the bundled one."""
+
+    def __init__(self, model: ModelLike | Sequence[ModelLike] = ()) -> None:
+        given = [model] if isinstance(model, Model | str | PathLike) else model or [BUNDLED_FOLDER]
         self.models = [one if isinstance(one, Model) else Model.load(Path(one)) for one in given]
-        if not self.models:
-            raise PcaunetError("no model was given. Pass the model folder of a finished pcaunet_train with -m.")
         plans = [one.plan for one in self.models]
         self.channels = tuple(name for name in CHANNELS if any(name in plan.channels for plan in plans))
         known = {name for plan in plans for name in (*plan.classes, *["gland"] * (plan.locator is not None))}

@@ -15,7 +15,7 @@ from pcaunet.inference.ensemble import Ensemble
 from pcaunet.inference.hooks import Hook, MemberRun
 from pcaunet.inference.lesions import detect
 from pcaunet.inference.model_set import ModelLike, ModelSet
-from pcaunet.inference.voting import gland_mask, lowest_agreement, member_vote, pool, zone_mask
+from pcaunet.inference.voting import Vote, gland_mask, lowest_agreement, member_vote, pool, zone_mask
 from pcaunet.networks.device import choose_device
 from pcaunet.prediction import Prediction
 from pcaunet.preprocessing.location import Location, choose_location
@@ -27,7 +27,7 @@ class Predictor(ModelSet):
     """Loads one or more models once. Every member of every model has one vote on each class that it knows."""
 
     def __init__(
-        self, model: ModelLike | Sequence[ModelLike], hooks: Sequence[Hook] = (), device: str = "auto"
+        self, model: ModelLike | Sequence[ModelLike] = (), hooks: Sequence[Hook] = (), device: str = "auto"
     ) -> None:
         super().__init__(model)
         self.hooks = tuple(hooks)
@@ -84,27 +84,31 @@ class Predictor(ModelSet):
                 votes.append(
                     member_vote(run, maps[number].resampled(location.gland.grid) if maps and location else None)
                 )
+        prediction = self._conclude(scan, votes, runs, location.doubts if location else ())
+        _freeze(prediction)
+        return prediction, runs
+
+    def _conclude(
+        self, scan: Scan, votes: Sequence[Vote], runs: Sequence[MemberRun], warnings: tuple[str, ...]
+    ) -> Prediction:
         grid = scan.t2w.grid.covering({volume.grid for vote in votes for volume in vote.values()})
         probabilities, uncertainty = pool(votes, grid)
         if not all(np.isfinite(volume.array).all() for volume in probabilities.values()):
             raise CaseError(
                 "the network's output is not finite", "Predict with --device cpu, or train the model again."
             )
-
-        warnings = list(location.doubts if location else ())
         gland = zones = detection = None
         if "gland" in probabilities:
             peak = float(probabilities["gland"].array.max())
             gland = gland_mask(probabilities["gland"], 0.5 if peak >= 0.5 else peak / 2)
             if peak < 0.5:
-                warnings.append(f"no voxel is more than {peak:.0%} likely to be prostate; the gland is a guess")
+                warnings += (f"no voxel is more than {peak:.0%} likely to be prostate; the gland is a guess",)
             if "pz" in probabilities:
                 zones = zone_mask(gland, probabilities["pz"], probabilities["tz"])
         if self._detectors:
             calibration = self._detectors[0].calibration if len(self._detectors) == 1 else None
             detection = detect(probabilities["lesion"], self._detectors[0].plan.detection, calibration)
-
-        prediction = Prediction(
+        return Prediction(
             scan=scan,
             grid=grid,
             probabilities=probabilities,
@@ -113,18 +117,15 @@ class Predictor(ModelSet):
             detection=detection,
             maps={"uncertainty": uncertainty, **_prior_map(runs, grid)},
             member_agreement=lowest_agreement(votes),
-            warnings=tuple(warnings),
+            warnings=warnings,
         )
-        for volume in (
-            *probabilities.values(),
-            *prediction.maps.values(),
-            gland,
-            zones,
-            detection and detection.candidates,
-        ):
-            if volume:
-                volume.array.flags.writeable = False
-        return prediction, runs
+
+
+def _freeze(prediction: Prediction) -> None:
+    """So that no hook can change a result."""
+    masks = (prediction.gland, prediction.zones, prediction.detection and prediction.detection.candidates)
+    for volume in filter(None, (*prediction.probabilities.values(), *prediction.maps.values(), *masks)):
+        volume.array.flags.writeable = False
 
 
 def _locate(maps: Sequence[Volume]) -> Location | None:

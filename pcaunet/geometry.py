@@ -211,7 +211,7 @@ class Volume:
         source = self.turned_towards(grid.axes)
         if method == "linear":
             source = source.cropped(_padded(source.grid.box_over(grid), source.grid, grid))
-            source = source.with_array(source.array.astype(np.float32))
+            source = source.with_array(source.array.astype(np.float32, copy=source.grid.matches(grid)))
         if source.array.size == 0:
             return Volume(np.full(grid.shape_zyx, fill, source.array.dtype), grid)
         if source.grid.matches(grid):

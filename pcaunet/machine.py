@@ -3,13 +3,8 @@
 import os
 
 
-def allowed_cpus() -> int:
-    """Respects a scheduler's CPU set, which os.cpu_count does not."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def usable_cpus() -> int:
-    """No more than OMP_NUM_THREADS asks for."""
-    allowed = allowed_cpus()
+    """Respects a scheduler's CPU set, which os.cpu_count does not, and OMP_NUM_THREADS."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(allowed, int(asked))) if asked.isdigit() else allowed

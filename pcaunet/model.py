@@ -24,6 +24,9 @@ from pcaunet.scan import Channel
 Weights = dict[str, Array]
 ALL = "all"
 """The fold that trains on every case."""
+BUNDLED = "bundled"
+"""Names the anatomy model in the package, wherever a model's folder is asked for."""
+BUNDLED_FOLDER = Path(__file__).parent / BUNDLED
 _HALF_FLOAT32_STEP = 2.0**-25
 _RAMP_SHARE = 0.005
 
@@ -127,8 +130,10 @@ class Model:
 
     @classmethod
     def load(cls, folder: Path | str) -> "Model":
-        """Opens a model's folder, or the run that holds it."""
+        """Opens a model's folder, the run that holds it, or "bundled" where no folder has that name."""
         folder = Path(folder)
+        if folder == Path(BUNDLED) and not folder.is_dir():
+            folder = BUNDLED_FOLDER
         if (folder / "model").is_dir() and not (folder / "card.json").exists():
             folder /= "model"
         members = tuple(Member.load(path.parent) for path in sorted(folder.glob("fold_*/member.json")))

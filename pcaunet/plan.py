@@ -86,6 +86,8 @@ class TrainingPlan(Document):
     batch_size: PositiveInt = 2
     epochs: PositiveInt = 150
     steps_per_epoch: PositiveInt = 50
+    compile: bool = False
+    """With torch.compile, on a GPU. On a CPU that makes steps slower, so it is never done."""
     loss: LossPlan = LossPlan()
     optimiser: OptimiserPlan = OptimiserPlan()
     augmentation: AugmentationPlan = AugmentationPlan()
@@ -114,10 +116,16 @@ class StagePlan(Document):
 
 
 class LocatorPlan(StagePlan):
+    source: Literal["cohort", "bundled"] = "cohort"
+    """Trained on the cohort's glands, or taken as it is from the bundled model."""
     time_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
     """Its part of a fold's --time."""
     vote: Fraction = 0.25
     """Its weight in the final gland, beside the main network's."""
+
+    @property
+    def trained_share(self) -> float:
+        return self.time_share if self.source == "cohort" else 0.0
 
 
 class CropPlan(Document):
@@ -172,6 +180,8 @@ class Plan(StagePlan, _Header):
     guide: bool = True
     """Whether the main network sees the located gland as a channel."""
     prior: PriorPlan | None = None
+    bundled_anatomy: bool = False
+    """Whether the bundled model's gland and zones stand in for missing ones, in a case's crop and in the prior."""
     locator: LocatorPlan | None = None
     inference: InferencePlan = InferencePlan()
     detection: DetectionPlan = DetectionPlan()

@@ -42,6 +42,8 @@ def size_main_stage(cohort: CohortSummary, decisions: Decisions) -> None:
     budget = decisions.values["budget"]
     # Patch centres take turns among the classes, so a batch holds one of each.
     kinds = 1 + len({"gland", "lesion"} & set(decisions.values["classes"]))
+    if budget == "gpu":
+        decisions.decide("training.compile", True, "Compiling takes a minute or so, and this schedule takes hours.")
     _size_stage(
         "", _main_capacity(budget, cohort.cases), kinds, f"a {budget} budget and {cohort.cases} cases", decisions
     )

@@ -9,6 +9,7 @@ from pcaunet.cohort.case import Case
 from pcaunet.errors import PcaunetError
 from pcaunet.fingerprint import CohortSummary, Fingerprint
 from pcaunet.geometry import Size, Vector, as_size, as_vector
+from pcaunet.model import BUNDLED_FOLDER
 from pcaunet.plan import CLASSES, DiffusionPlan, Plan
 from pcaunet.planning.capacity import size_locator, size_main_stage
 from pcaunet.planning.decisions import Decisions
@@ -16,6 +17,9 @@ from pcaunet.preprocessing.loading import describe_diffusion
 from pcaunet.scan import CHANNELS, Channel
 
 LEAST_MARGIN_MM, WIDEST_MARGIN_MM = 12.0, 30.0
+_LOCATOR_ERROR_MM = 4.0
+_ENOUGH_GLANDS = 20
+"""With fewer, where most cases lack one, the bundled locator is the safer choice."""
 _LARGEST_NATIVE_PATCH = {"cpu": 96 * 96 * 16, "gpu": 256 * 256 * 32}
 _NORMALISATION = {
     "t2w": ("local", "T2W has no fixed scale and follows the coil's sensitivity: divided by its local mean."),
@@ -58,7 +62,9 @@ def make_plan(fingerprint: Fingerprint, decisions: Decisions) -> Plan:
         "Holds 95% of the glands with a margin, shrunk to the budget's memory.",
     )
     size_main_stage(cohort, decisions)
-    if not decisions.is_off("locator"):
+    if decisions.values.get("locator.source") == "bundled":
+        _take_bundled_locator(decisions)
+    elif not decisions.is_off("locator"):
         size_locator(cohort, decisions)
     return decisions.plan()
 
@@ -92,35 +98,68 @@ def _decide_classes(fingerprint: Fingerprint, decisions: Decisions) -> None:
 
 
 def _decide_cascade(cohort: CohortSummary, decisions: Decisions) -> None:
-    if "gland" not in cohort.labelled:
-        decisions.overrule("locator", None, "No case has a gland mask, so the main network sees the whole scan.")
     if decisions.is_off("locator"):
-        for key, off in (("guide", False), ("prior", None), ("crop.size", None)):
+        for key, off in (("guide", False), ("prior", None), ("crop.size", None), ("bundled_anatomy", False)):
             decisions.overrule(key, off, "It needs a located gland.")
         return
+    glands = cohort.labelled.get("gland", 0)
+    counted = f"{glands} of {cohort.cases} cases have a gland mask"
+    if glands < min(_ENOUGH_GLANDS, cohort.cases / 2):
+        decisions.decide("locator.source", "bundled", f"{counted}, so the bundled anatomy model locates the gland.")
+    source = decisions.decide("locator.source", "cohort", f"{counted}, so a locator is trained on them.")
+    if source == "cohort" and not glands:
+        raise PcaunetError("no case has a gland mask to train a locator on. Add some, or --set locator.source=bundled.")
     decisions.decide("guide", True, "A patch may be smaller than the gland, so the located gland gives it context.")
+    _decide_margin(cohort, decisions)
+    _decide_prior(cohort, decisions)
 
-    reach = cohort.spreads.get("lesion_reach_mm")
-    decisions.decide(
-        "crop.margin_mm",
-        float(np.clip(np.ceil(reach.high + 4) if reach else 0, LEAST_MARGIN_MM, WIDEST_MARGIN_MM)),
-        (
-            f"Lesions reach {reach.high:.1f} mm beyond the gland's box, plus 4 mm for the locator's error. "
-            if reach
-            else ""
+
+def _decide_margin(cohort: CohortSummary, decisions: Decisions) -> None:
+    usual = f"{LEAST_MARGIN_MM:g} mm holds 99% of PI-CAI's lesion voxels"
+    if reach := cohort.spreads.get("lesion_reach_mm"):
+        decisions.decide(
+            "crop.margin_mm",
+            float(np.clip(np.ceil(reach.high + _LOCATOR_ERROR_MM), LEAST_MARGIN_MM, WIDEST_MARGIN_MM)),
+            f"Lesions reach {reach.high:.1f} mm beyond the gland's box, plus {_LOCATOR_ERROR_MM:g} mm for the "
+            f"locator's error. {usual} and is the least; {WIDEST_MARGIN_MM:g} is the most.",
         )
-        + f"At least {LEAST_MARGIN_MM:g} mm, which holds 99% of PI-CAI's lesion voxels; at most {WIDEST_MARGIN_MM:g}.",
-    )
+    elif "lesion" in decisions.values["classes"]:
+        reason = f"No case shows how far lesions reach. {usual}; the rest is for the locator's error."
+        decisions.decide("crop.margin_mm", LEAST_MARGIN_MM + _LOCATOR_ERROR_MM, reason)
+    else:
+        decisions.decide("crop.margin_mm", LEAST_MARGIN_MM, "Room for the locator's error, and for context.")
 
-    asked = "prior.mu" in decisions.values
-    if not reach and not asked:
+
+def _decide_prior(cohort: CohortSummary, decisions: Decisions) -> None:
+    has_lesions, has_zones = "lesion_ml" in cohort.spreads, "pz" in cohort.labelled
+    if decisions.values["locator.source"] == "bundled" and has_lesions:
+        why = "The cohort has few gland masks or none"
+    elif not has_zones and decisions.values.get("prior.mu"):
+        why = "This prior needs zones, and the cohort has none"
+    else:
+        why = ""
+    if why:
+        reason = f"{why}, so the bundled model supplies glands and zones for crops and the prior, never as targets."
+        decisions.decide("bundled_anatomy", True, reason)
+    outlined = decisions.values.get("bundled_anatomy", False)
+    placed = "lesion_reach_mm" in cohort.spreads or (outlined and has_lesions)
+
+    if not placed and "prior.mu" not in decisions.values:
         decisions.decide("prior", None, "No case has both a gland and a lesion.")
-    elif "pz" not in cohort.labelled and not decisions.is_off("prior"):
-        if not reach or decisions.values.get("prior.mu"):
-            raise PcaunetError("this prior needs zone masks, or for prior.mu=0 lesions. Add them, or --set prior=none.")
+    elif decisions.is_off("prior"):
+        return
+    elif has_zones or outlined:
+        decisions.decide("prior.mu", 0.01, "Saha's hybrid prior, the best of the paper's three.")
+    elif placed and not decisions.values.get("prior.mu"):
         decisions.decide("prior.mu", 0.0, "The cohort has no zones, so this is the prevalence prior.")
     else:
-        decisions.decide("prior.mu", 0.01, "Saha's hybrid prior, the best of the paper's three.")
+        raise PcaunetError("this prior needs zone masks, or for prior.mu=0 lesions. Add them, or --set prior=none.")
+
+
+def _take_bundled_locator(decisions: Decisions) -> None:
+    locator = Plan.load(BUNDLED_FOLDER / "plan.json").locator
+    for key in ("spacing_mm", "patch_size", "network"):
+        decisions.overrule(f"locator.{key}", getattr(locator, key), "As in the bundled model.")
 
 
 def _native_patch(cohort: CohortSummary, spacing_mm: Vector, budget: str) -> Size:

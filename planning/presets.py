@@ -22,9 +22,30 @@ _PAPER = {
     "training.augmentation.guide_error_mm": 0.0,
 }
 
+_OTHER_SCANNERS = {"tilt_degrees": 20.0, "elastic_mm": 3.0, "intensity": 1.3, "tissue_contrast": 0.7}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "default": _DEFAULT,
     "native": {"sampling": "class_balanced"},
+    "anatomy": {
+        **_DEFAULT,
+        **{
+            f"{stage}training.augmentation.{key}": value
+            for stage in ("", "locator.")
+            for key, value in _OTHER_SCANNERS.items()
+        },
+        "budget": "cpu",
+        "channels": ("t2w",),
+        "classes": ("gland", "pz", "tz"),
+        "network.widths": (24, 32, 64, 96),
+        "training.loss.dice_weight": 0.5,
+        # A long-trained locator is nearly right on its training scans, and the main network must not trust it so.
+        "training.augmentation.guide_error_mm": 4.0,
+        "training.augmentation.truncation": 0.1,
+        "training.epochs": 360,
+        "locator.training.augmentation.truncation": 0.25,
+        "locator.training.epochs": 280,
+    },
     "gunashekar2022": {
         **_DEFAULT,
         **_PAPER,

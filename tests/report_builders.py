@@ -10,6 +10,7 @@ import pytest
 
 from pcaunet.cohort.case import Case
 from pcaunet.geometry import Grid, Volume
+from pcaunet.inference.model_set import ModelSet
 from pcaunet.model import Card, Member, MemberRecord, Model
 from pcaunet.plan import NetworkPlan, Plan
 from pcaunet.planning.fingerprint import make_fingerprint
@@ -73,7 +74,7 @@ def model_of(*predictions, simulated=False):
 
 
 def summary_of(prediction, model, psa=None):
-    return summarise_case(prediction, Case(case_id=prediction.scan.case_id, patient="", psa=psa), [model])
+    return summarise_case(prediction, Case(case_id=prediction.scan.case_id, patient="", psa=psa), ModelSet(model))
 
 
 @contextmanager

@@ -185,6 +185,26 @@ def test_a_series_for_each_b_value_beats_a_dwi_of_the_whole_pelvis(tmp_path):
     assert [stack.series for stack in only_case(tmp_path).dicom.dwi] == [2, 3]
 
 
+@pytest.mark.parametrize("tags", [{}, CALCULATED], ids=["acquired", "calculated"])
+def test_the_prostates_own_adc_and_high_b_beat_a_multi_b_dwi_of_the_whole_pelvis(tmp_path, tags):
+    pelvis = DWI_GRID.centred(DWI_GRID.centre_mm, DWI_GRID.size_xyz, (30, 30, 6))
+    wide = dwi(4, b_values=(0, 800, 1400), grid=pelvis), adc_map(5, grid=pelvis)
+    save(tmp_path, slices(1, "a"), adc_map(2), dwi(3, b_values=(1400,), **tags), *wide)
+    scan = load(tmp_path)
+    assert [scan.provenance[channel]["series"] for channel in CHANNELS] == [1, 2, 3]
+    assert load(tmp_path, series={"dwi": 4}).provenance["adc"]["series"] == 5
+
+
+def test_a_sagittal_3d_t2w_serves_where_there_is_no_axial_one(tmp_path):
+    save(tmp_path, slices(1, "t2 sag", grid=SAGITTAL))
+    assert "no axial T2W" in only_case(tmp_path).dicom.problem[0]
+    save(tmp_path / "more", slices(2, "t2 space", grid=SAGITTAL.centred((0, 0, 0), SAGITTAL.size_xyz, (1, 1, 1))))
+    assert only_case(tmp_path).dicom.t2w.series == 2
+    save(tmp_path / "most", slices(3, "t2 tra"))
+    study = only_case(tmp_path).dicom
+    assert (study.t2w.series, study.warnings) == (3, ())
+
+
 def test_of_two_acquisitions_the_later_is_taken_with_its_own_maps(tmp_path):
     high = [dwi(number, b_values=(1400,), **CALCULATED) for number in (5, 8)]
     save(tmp_path, slices(1, "a"), slices(2, "a"), dwi(3), adc_map(4), dwi(6), adc_map(7), *high)

@@ -11,6 +11,7 @@ from scipy.spatial.transform import Rotation
 from skimage.measure import find_contours
 
 from pcaunet.geometry import Grid, Volume
+from pcaunet.inference.model_set import ModelSet
 from pcaunet.reporting.measures import axial_diameter_mm, measure_case
 from pcaunet.reporting.summary import CaseSummary, summarise_failure, write_cohort_tables
 from pcaunet.scan import PZ, TZ
@@ -125,7 +126,7 @@ def test_tables_keep_ids_as_text_numbers_as_numbers_and_unknowns_empty(tmp_path)
         summary_of(phantom([RIGHT_FRONT], case_id="=1+1"), model, psa=5),
         summary_of(phantom(case_id="<b>x"), model),
         summary_of(replace(phantom(case_id="007"), detection=None, zones=None), model),
-        summarise_failure("broken", 'the file is "empty",\nexport it again', [model]),
+        summarise_failure("broken", 'the file is "empty",\nexport it again', ModelSet(model)),
     ]
     assert [CaseSummary.model_validate_json(one.to_json()) for one in summaries] == summaries
     write_cohort_tables(summaries, tmp_path)

@@ -46,6 +46,12 @@ def test_each_network_overfits_one_case_and_uses_every_weight(architecture):
     assert 2 * (found * target).sum() / (found.sum() + target.sum()) > 0.97
 
 
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_each_network_traces_as_one_graph_for_torch_compile(architecture):
+    network, images = seeded_network(small_stage(architecture=architecture)), torch.randn(2, 1, 4, 16, 16)
+    torch.testing.assert_close(torch.compile(network, backend="eager", fullgraph=True)(images), network(images))
+
+
 def test_unetpp_has_a_node_at_every_place_of_its_triangle():
     network = seeded_network(
         small_stage(

@@ -196,7 +196,7 @@ def test_an_index_of_failures_alone_can_be_read(visit, tmp_path):
 def test_plan_page_gives_each_reason_and_each_case_with_odd_ones_first(visit, tiny_run, tmp_path):
     run = Run(tiny_run)
     plan, fingerprint = Plan.load(run.plan_path), Fingerprint.load(run.fingerprint_path)
-    cached = fill_cache(CaseList.load(run.cases_path).cases, plan, run.cases_cache)
+    cached = fill_cache(CaseList.load(run.cases_path).cases, plan, run.cases_cache, None)
     negative = next(case.case_id for case in fingerprint.cases if not case.positive)
     fingerprint = fingerprint.model_copy(update={"outliers": {negative: (MARKUP,)}})
     write_plan_page(tmp_path / "plan.html", plan, fingerprint, cached, {"0": list(cached)})

@@ -1,15 +1,20 @@
 from collections import Counter
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
 import torch
 from plan_builders import planned
+from scipy.spatial.transform import Rotation
 
 from pcaunet.geometry import Grid, Volume
 from pcaunet.preprocessing.cache import write_stage
+from pcaunet.preprocessing.intensities import Scaling
 from pcaunet.preprocessing.stacks import Stack
-from pcaunet.training.warp import Warp
-from pcaunet.training.patches import Patches, TrainingCase
+from pcaunet.training.feed import made_ahead
+from pcaunet.training.patches import Batch, Patches, TrainingCase
+from pcaunet.training.warp import Reader, Warp
 
 GRID = Grid((60, 60, 20), (1.0, 1.0, 3.0))
 STILL = {
@@ -33,6 +38,8 @@ def training_case(folder, *, positive=True, labelled=("gland", "lesion")):
     masks = {name: np.zeros(GRID.shape_zyx, np.uint8) for name in ("gland", "lesion")}
     masks["gland"][6:14, 18:42, 20:40] = 1
     masks["lesion"][8:10, 22:26, 22:26] = positive
+    masks["pz"] = masks["gland"] * (np.arange(60) >= 34)[:, None].astype(np.uint8)
+    masks["tz"] = masks["gland"] - masks["pz"]
     shown = masks["gland"].astype(np.float32)
     return TrainingCase(
         stage=write_stage(folder, {"t2w": shown}, {name: Volume(masks[name], GRID) for name in labelled}, GRID),
@@ -96,3 +103,48 @@ def test_seven_patches_in_ten_are_rotated_in_the_axial_plane():
     warps = [Warp.draw(plan, random) for _ in range(600)]
     assert np.mean([np.ptp(warp.y_mm[0, 0]) > 1e-6 for warp in warps]) == pytest.approx(0.7, abs=0.05)
     assert all(np.allclose(np.diff(warp.z_mm), 3) for warp in warps)
+
+
+def test_a_tilted_patch_is_read_where_a_rotation_about_the_left_right_axis_puts_it():
+    grid, degrees = Grid((60, 60, 30), (1.0, 1.2, 3.0)), 25
+    indices = np.indices(grid.shape_zyx).reshape(3, -1).T
+    positions_mm = (grid.position_mm(indices) - grid.centre_mm).T.reshape(3, *grid.shape_zyx).astype(np.float32)
+    straight = Warp.draw(stage(**STILL), np.random.default_rng(0))
+    wanted_mm = np.stack(np.broadcast_arrays(straight.x_mm, straight.y_mm, straight.z_mm[:, None, None]))
+    read_mm = Reader(straight.tilted(degrees), grid, grid.centre_mm, torch.device("cpu"))(positions_mm)
+    rotation = Rotation.from_euler("x", degrees, degrees=True).as_matrix()
+    np.testing.assert_allclose(read_mm, np.tensordot(rotation, wanted_mm, 1), atol=1e-3)
+
+
+def test_what_truncation_cuts_off_is_blank_and_unknown(tmp_path):
+    case, settings = training_case(tmp_path), STILL | {"intensity": 1}
+    whole, cut = (
+        Batch(*map(torch.cat, zip(*(patches[step] for step in range(6)), strict=True)))
+        for patches in (Patches([case], stage(**settings, truncation=share), ["gland"], [0]) for share in (0, 1))
+    )
+    assert 0.5 < cut.known.sum() / whole.known.sum() < 0.9
+    assert not cut.inputs[:, :1][cut.known == 0].any()
+
+
+def test_the_few_cases_with_zones_get_a_third_of_the_glands_patches_and_their_share_of_the_rest(tmp_path):
+    cases = [training_case(tmp_path / "plain")] * 9 + [
+        training_case(tmp_path / "zoned", labelled=("gland", "pz", "tz"))
+    ]
+    patches, random = Patches(cases, stage(), ["gland", "pz", "tz"], [0]), np.random.default_rng(0)
+    drawn = [patches.draw_centre(1, random)[0] is cases[-1] for _ in range(2000)]
+    assert np.mean(drawn) == pytest.approx(1 / 3 + 2 / 3 * 0.1, abs=0.04)
+
+
+def test_no_step_of_making_a_batch_leaves_the_device(tmp_path):
+    """The meta device has no values, so reading one back fails there, and so does mixing in the host's tensors."""
+    case = replace(training_case(tmp_path, labelled=("gland", "pz", "tz")), scaling=Scaling((0.5,), (2.0,)))
+    plan = stage(tilt_degrees=20, truncation=0.5, tissue_contrast=1, intensity=2, guide_error_mm=2)
+    patches = Patches([case], plan, ["gland", "pz", "tz", "lesion"], [0], device=torch.device("meta"))
+    assert all(tensor.is_meta for step in range(10) for tensor in patches[step])
+
+
+def test_batches_that_are_made_ahead_come_in_order(tmp_path):
+    patches = Patches([training_case(tmp_path)], stage(), ["gland"], [0])
+    with made_ahead(patches, first_step=5) as batches:
+        ahead = [batch.inputs for batch in islice(batches, 3)]
+    assert all(map(torch.equal, ahead, [patches[step].inputs for step in (5, 6, 7)]))

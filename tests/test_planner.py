@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from plan_builders import case_fingerprint, planned
 
 from pcaunet.errors import PcaunetError
+from pcaunet.model import Model
 from pcaunet.networks.unet import main_network
 from pcaunet.plan import Plan
 from pcaunet.planning.decisions import Decisions, parse_settings
@@ -109,10 +110,25 @@ def test_the_plan_follows_the_labels_that_the_cohort_has():
     assert no_zones.prior.mu == 0
     assert "prevalence" in no_zones.reasons["prior.mu"]
     assert planned(labelled=("gland",)).prior is None
-    lesions_only = planned(labelled=("lesion",))
-    assert (lesions_only.locator, lesions_only.input_names) == (None, ("t2w", "adc", "hbv"))
+    whole_scans = planned(labelled=("lesion",), settings={"locator": None})
+    assert (whole_scans.bundled_anatomy, whole_scans.input_names) == (False, ("t2w", "adc", "hbv"))
     with pytest.raises(PcaunetError, match="no case has a lesion mask"):
         planned(preset="saha2020", labelled=("gland",))
+
+
+@pytest.mark.parametrize("budget", ["cpu", "gpu"])
+def test_the_plan_says_when_the_bundled_model_stands_in_for_missing_anatomy(budget):
+    plan = planned(labelled=("lesion",), settings={"budget": budget})
+    assert (plan.locator.source, plan.bundled_anatomy, plan.prior.mu) == ("bundled", True, 0.01)
+    assert plan.locator.network == Model.load("bundled").plan.locator.network
+    assert (plan.classes, plan.input_names[-2:]) == (("lesion",), ("guide", "prior"))
+    assert all("bundled" in plan.reasons[key] for key in ("locator.source", "bundled_anatomy"))
+
+    zones_wanted = planned(labelled=("gland", "lesion"), settings={"prior.mu": 0.33})
+    assert (zones_wanted.locator.source, zones_wanted.bundled_anatomy) == ("cohort", True)
+    assert (planned().locator.source, planned().bundled_anatomy) == ("cohort", False)
+    with pytest.raises(PcaunetError, match="no case has a gland mask"):
+        planned(labelled=("lesion",), settings={"locator.source": "cohort"})
 
 
 def test_the_margin_follows_how_far_lesions_reach():

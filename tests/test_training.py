@@ -278,7 +278,7 @@ def test_a_signalled_worker_stops_training_cleanly_and_changes_no_result(run, tm
                 os.kill(pid, sent)
         return step(*arguments)
 
-    monkeypatch.setattr("pcaunet.training.feed.worker_count", lambda _: 1)
+    monkeypatch.setattr("pcaunet.training.feed.worker_count", lambda: 1)
     monkeypatch.setattr(stage.StageTrainer, "_step", signalling_step)
     with pytest.raises(stops_with):
         train_model(run, folds="all", epochs=2)
@@ -289,7 +289,7 @@ def test_a_signalled_worker_stops_training_cleanly_and_changes_no_result(run, tm
 
 def test_a_training_cases_own_lesion_is_not_in_the_prior_that_it_is_shown(tiny_run, tmp_path):
     run, model = Run(tiny_run), Model.load(tiny_run)
-    plan, cached = model.plan, fill_cache(list(run.cases().values()), model.plan, run.cases_cache)
+    plan, cached = model.plan, fill_cache(list(run.cases().values()), model.plan, run.cases_cache, None)
     network = locator_network(plan.locator.network).load_weights(model.members[0].weights("locator"))
     locator = Engine(network, plan.locator, plan.inference, choose_device("cpu"))
     before = main_inputs(cached, plan, locator, tmp_path / "before")

@@ -46,9 +46,13 @@ def nnunet(network, plan):
 def monai(network, plan):
     from monai.inferers import SlidingWindowInferer
 
-    inferers = {
-        size: SlidingWindowInferer(plan.patch_size[::-1], size, OVERLAP, "gaussian") for size in (1, 2, 4, 8, 16)
-    }
+    from pcaunet.inference.tiling import Tiling
+
+    # MONAI's own Gaussian has a floor of 0.001, so it would blend the tiles otherwise than the other two.
+    tile = plan.patch_size[::-1]
+    inferers = {size: SlidingWindowInferer(tile, size, OVERLAP) for size in (1, 2, 4, 8, 16)}
+    for inferer in inferers.values():
+        inferer.roi_weight_map = Tiling(tile, tile, OVERLAP).tile_weights()
     return {
         f"sw_batch_size={size}": partial(gland, network, partial(inferer, network=network))
         for size, inferer in inferers.items()

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from pcaunet.cli import reading
-from pcaunet.cli.options import Cohort, Device, Epochs, Preset, Settings
+from pcaunet.cli.options import Cohort, Device, Epochs, Preset, Settings, SkipBadCases
 from pcaunet.cli.shell import command
 
 
@@ -21,6 +21,7 @@ def compare(
     time: Annotated[str | None, typer.Option(help="Wall-clock budget of all the trainings together.")] = None,
     epochs: Epochs = None,
     device: Device = "auto",
+    skip_bad_cases: SkipBadCases = False,
     labels_by_index: reading.LabelsByIndex = False,
     labels_by_position: reading.LabelsByPosition = False,
     adc_unit: reading.AdcUnit = None,
@@ -29,6 +30,7 @@ def compare(
 ) -> int:
     """Saha's Table 1: train four networks with four priors each, and score them on a test cohort."""
     from pcaunet.planning.decisions import parse_settings
+    from pcaunet.run import Run
     from pcaunet.workflows.comparison import NETWORKS, compare_priors
 
     results = compare_priors(
@@ -42,8 +44,10 @@ def compare(
         epochs=epochs,
         device=device,
         options=reading.read_options(labels_by_index, labels_by_position, adc_unit, structures, series),
+        skip_bad_cases=skip_bad_cases,
     )
-    return int(any(result.failures for result in results.values()))
+    left_out = Run(output / "run").fingerprint().left_out
+    return int(bool(left_out) or any(result.failures for result in results.values()))
 
 
 app = command(compare)

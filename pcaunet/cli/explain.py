@@ -7,13 +7,13 @@ import typer
 
 from pcaunet.cli import reading
 from pcaunet.cli.gradcam_options import LAYER_HELP, METHOD_HELP, gradcam_hooks
-from pcaunet.cli.options import Cohort, Device
+from pcaunet.cli.options import Cohort, Device, ModelFolder
 from pcaunet.cli.shell import command
 
 
 def explain(
     cohort: Cohort,
-    model: Annotated[Path, typer.Option("-m", "--model", metavar="MODEL", help="A trained model's folder.")],
+    model: ModelFolder,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The folder for the report.")],
     classes: Annotated[
         list[str] | None,

@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
+from pcaunet.cli.options import ModelFolder
 from pcaunet.cli.shell import command
 
 
 def export(
-    model: Annotated[Path, typer.Option("-m", "--model", metavar="MODEL", help="A trained model's folder.")],
+    model: ModelFolder,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The folder for the networks.")],
 ) -> None:
     """Write each fold's locator and main network as ONNX, with a description of their inputs and outputs."""

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from pcaunet.cli import reading
-from pcaunet.cli.options import Cohort, Preset, Settings
+from pcaunet.cli.options import Cohort, Preset, Settings, SkipBadCases
 from pcaunet.cli.shell import command
 from pcaunet.errors import PcaunetError
 
@@ -16,7 +16,7 @@ def plan(
     folds: Annotated[int, typer.Option(help="The number of cross-validation folds.")] = 5,
     settings: Settings = None,
     check: Annotated[bool, typer.Option("--check", help="List every problem of every case, and plan nothing.")] = False,
-    skip_bad_cases: Annotated[bool, typer.Option("--skip-bad-cases", help="Plan without the unusable cases.")] = False,
+    skip_bad_cases: SkipBadCases = False,
     labels_by_index: reading.LabelsByIndex = False,
     labels_by_position: reading.LabelsByPosition = False,
     adc_unit: reading.AdcUnit = None,

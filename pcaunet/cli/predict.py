@@ -15,7 +15,12 @@ def predict(
     output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="The folder for the results.")],
     models: Annotated[
         list[Path] | None,
-        typer.Option("-m", "--model", metavar="MODEL ...", help="A trained model's folder. Several vote together."),
+        typer.Option(
+            "-m",
+            "--model",
+            metavar="MODEL ...",
+            help="A trained model's folder; several vote together. The default, 'bundled', outlines gland and zones.",
+        ),
     ] = None,
     masks_only: Annotated[bool, typer.Option("--masks-only", help="Write no pages and no probability maps.")] = False,
     dicom: Annotated[
@@ -35,13 +40,14 @@ def predict(
     series: reading.Series = None,
 ) -> int:
     """Segment every case of a cohort, and write masks, tables and pages. Run it again to continue."""
+    from pcaunet.model import BUNDLED
     from pcaunet.reporting.case_files import DICOM_KINDS
     from pcaunet.workflows.predict import predict_cohort
 
     # An option takes one word; the further words of -m and --dicom arrive together.
     kinds = [word for word in more or () if dicom and word.lower() in DICOM_KINDS]
     folders = [Path(word) for word in more or () if word not in kinds]
-    if stray := [folder for folder in folders if not (models and folder.is_dir())]:
+    if stray := [folder for folder in folders if not (models and (folder.is_dir() or folder == Path(BUNDLED)))]:
         raise PcaunetError(f"'{stray[0]}' is neither a model's folder after -m, nor seg or rtstruct after --dicom.")
     predicted = predict_cohort(
         cohort,

@@ -17,7 +17,9 @@ def train(
     ] = None,
     epochs: Epochs = None,
     device: Device = "auto",
-    init: Annotated[Path | None, typer.Option(metavar="MODEL", help="Fine-tune from this model's weights.")] = None,
+    init: Annotated[
+        Path | None, typer.Option(metavar="MODEL", help="Fine-tune from this model's weights, or from 'bundled'.")
+    ] = None,
     locator: Annotated[Path | None, typer.Option(metavar="MODEL", help="Take this model's locator as it is.")] = None,
     restart: Annotated[
         bool, typer.Option("--restart", help="Move training from another plan aside, and start anew.")

@@ -19,8 +19,8 @@ _SAMPLE_VOXELS = 10_000
 
 def whole_numbers(stored: Array, key: str, source: Source) -> tuple[Array, tuple[int, ...], list[str]]:
     """The mask as uint8, the values other than 0 that it holds, and warnings."""
-    labelled = stored != 0
-    found, index = np.unique(stored[labelled], return_inverse=True)
+    labelled = np.flatnonzero(stored != 0)
+    found, index = np.unique(stored.flat[labelled], return_inverse=True)
     warnings = ["NaN was read as background"] if np.isnan(found).any() else []
     found = np.nan_to_num(found.astype(float))
     rounded = np.rint(found)
@@ -33,7 +33,7 @@ def whole_numbers(stored: Array, key: str, source: Source) -> tuple[Array, tuple
         raise CaseError(cause, "Give the mask, not the image.", source.path)
     ours = _our_values(values, key, source)
     array = np.zeros(stored.shape, np.uint8)
-    array[labelled] = np.array([ours.get(int(value), 0) for value in rounded], np.uint8)[index]
+    array.flat[labelled] = np.array([ours.get(int(value), 0) for value in rounded], np.uint8)[index]
     return array, tuple(sorted({ours[value] for value in values} - {0})), warnings
 
 

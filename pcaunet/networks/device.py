@@ -5,8 +5,11 @@ import logging
 import os
 import platform
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
+from typing import cast
 
 import torch
+from torch import nn
 
 from pcaunet.errors import PcaunetError
 from pcaunet.machine import usable_cpus
@@ -39,6 +42,12 @@ def choose_device(name: str = "auto") -> torch.device:
 
 def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, torch.float16) if device.type == "cuda" else nullcontext()
+
+
+def compiled(module: nn.Module) -> nn.Module:
+    """Where Triton or a C compiler is missing, torch warns and runs the module as it is."""
+    import_module("torch._dynamo").config.suppress_errors = True
+    return cast(nn.Module, torch.compile(module, dynamic=False))
 
 
 def _keep_freed_memory() -> None:

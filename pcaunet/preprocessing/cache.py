@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ from pcaunet.preprocessing.intensities import sample_of
 from pcaunet.preprocessing.loading import load_scan
 from pcaunet.preprocessing.registration import align_diffusion
 from pcaunet.preprocessing.stacks import FULL, Stack
-from pcaunet.scan import Channel
+from pcaunet.scan import Channel, Labels, Scan
 
 _SLACK_MM = 12.0
 """Kept beyond the crop, for a located gland that is off and for patches that are turned or enlarged."""
@@ -43,12 +43,19 @@ class CachedCase(Document):
     """Each channel's mean and mean square around the gland."""
     main: CachedStage
     locator: CachedStage | None
+    stand_ins: Stack | None = None
+    """The bundled model's gland or zones, on the main grid, where the case lacks its own. They are never targets."""
+
+    @property
+    def labels(self) -> list[Stack]:
+        """Its own, and any stand-ins."""
+        return [stack for stack in (self.main.targets, self.stand_ins) if stack]
 
     def is_whole(self) -> bool:
         stages = [stage for stage in (self.main, self.locator) if stage]
-        return all(
-            stage.images.is_whole() and stage.targets.is_whole() and all(map(Path.exists, stage.centres.values()))
-            for stage in stages
+        stacks = [self.stand_ins, *(stack for stage in stages for stack in (stage.images, stage.targets))]
+        return all(stack.is_whole() for stack in stacks if stack) and all(
+            path.exists() for stage in stages for path in stage.centres.values()
         )
 
 
@@ -63,10 +70,12 @@ def with_lesion_values(case: Case, values: Sequence[int] | None) -> Case:
     return case.model_copy(update={"options": case.options.model_copy(update={"lesion_values": values})})
 
 
-def fill_cache(cases: Sequence[Case], plan: Plan, folder: Path) -> dict[str, CachedCase]:
-    """Builds the entries that are missing, stale or damaged."""
+def fill_cache(
+    cases: Sequence[Case], plan: Plan, folder: Path, outline: Callable[[Scan], Labels]
+) -> dict[str, CachedCase]:
+    """Builds the entries that are missing, stale or damaged. `outline` gives stand-ins for missing anatomy."""
     folder = folder.resolve()
-    keys = {"channels", "spacing_mm", "normalisation", "lesion_values", "diffusion", "crop"}
+    keys = {"channels", "spacing_mm", "normalisation", "lesion_values", "diffusion", "crop", "bundled_anatomy"}
     settings = (plan.model_dump(include=keys), plan.locator and plan.locator.spacing_mm, folder)
     entries = [(case, folder / input_key(case, *settings)) for case in cases]
 
@@ -75,7 +84,7 @@ def fill_cache(cases: Sequence[Case], plan: Plan, folder: Path) -> dict[str, Cac
         if (cached := CachedCase.load_if_whole(place / "entry.json")) and cached.is_whole():
             return cached
         try:
-            cached = _build(with_lesion_values(case, plan.lesion_values), plan, place)
+            cached = _build(with_lesion_values(case, plan.lesion_values), plan, place, outline)
         except CaseError as error:
             moved = " If the cohort has moved, run pcaunet_plan again; checkpoints stay valid."
             missing = error.file is not None and not error.file.exists()
@@ -93,10 +102,12 @@ def prune_cache(needed: Mapping[str, CachedCase], folder: Path) -> None:
         shutil.rmtree(stale, ignore_errors=True)
 
 
-def _build(case: Case, plan: Plan, folder: Path) -> CachedCase:
+def _build(case: Case, plan: Plan, folder: Path, outline: Callable[[Scan], Labels]) -> CachedCase:
     scan = load_scan(case, plan.channels, plan.diffusion)
     labels = read_labels(case, scan.t2w.grid)
-    masks, box = labels.by_class(), labels.gland.box_grid() if labels.gland else None
+    masks = labels.by_class()
+    outlined = Labels() if labels.zones else outline(scan)
+    box = found.box_grid() if (found := labels.gland or outlined.gland) else None
     if plan.diffusion.register_to_t2w:
         scan = align_diffusion(scan, box or scan.middle_box)
 
@@ -106,6 +117,7 @@ def _build(case: Case, plan: Plan, folder: Path) -> CachedCase:
     grid = whole.covering([kept, lesion_box or kept])
     images = main_images(scan, plan, grid)
     main = write_stage(folder / "main", images, masks, grid)
+    missing = {name: _fractions(mask, grid) for name, mask in outlined.by_class().items() if name not in masks}
 
     locator = None
     if plan.locator:
@@ -124,12 +136,17 @@ def _build(case: Case, plan: Plan, folder: Path) -> CachedCase:
         moments={name: (values.mean(), (values**2).mean()) for name, values in samples.items() if values.size},
         main=main,
         locator=locator,
+        stand_ins=Stack.write(folder / "stand_ins.npy", missing, grid, np.uint8) if missing else None,
     )
 
 
+def _fractions(mask: Volume, grid: Grid) -> Array:
+    """They keep the outline's position within a voxel, which a coarse network can learn."""
+    return np.rint(mask.resampled(grid).array * FULL)
+
+
 def write_stage(folder: Path, images: dict[str, Array], masks: dict[str, Volume], grid: Grid) -> CachedStage:
-    # Fractions keep the outline's position within a voxel, which a coarse network can learn.
-    targets = {name: np.rint(mask.resampled(grid).array * FULL) for name, mask in masks.items()}
+    targets = {name: _fractions(mask, grid) for name, mask in masks.items()}
     benign = np.maximum(targets["gland"] - targets.get("lesion", 0), 0) if "gland" in targets else None
     centres = {}
     for name, fractions in (("gland", benign), ("lesion", targets.get("lesion"))):

@@ -39,10 +39,11 @@ def standardise(volume: Volume, channel: Channel, method: Normalisation, grid: G
     volume = volume.canonical()
     if channel == "adc":
         return np.clip(volume.resampled(grid, fill=np.nan).array / ADC_UNIT, 0, 4)
-    floor, high, ceiling = np.percentile(sample_of(volume.array), [0.5, 95, 99.98])
+    floor, high, ceiling = np.percentile(sample_of(volume.array), [0.5, 95, 99.98]).tolist()
     span = (high - floor) or (ceiling - floor) or 1.0
     # Twice the ceiling spares small bright lesions and stops a spike from spreading as it is resampled.
-    volume = volume.with_array(np.clip(volume.array, floor, 2 * ceiling - floor) - floor)
+    volume = volume.with_array(volume.array - floor)
+    volume.array.clip(0, 2 * (ceiling - floor), out=volume.array)
     placed = volume.resampled(grid, fill=np.nan).array / np.float32(span)
     if method != "local":
         return placed

@@ -47,7 +47,7 @@ class CaseFiles:
             words = [*filter(marks.get, marks), f"pcaunet {__version__}", "research use only"]
             write_image(prediction.on_t2w(volume), folder / f"{name}.nii.gz", "; ".join(words))
         warnings = self._write_dicom(case, prediction, folder, simulated) if self.dicom else ()
-        summary = summarise_case(prediction, case, self.model_set.models, warnings=warnings)
+        summary = summarise_case(prediction, case, self.model_set, warnings=warnings)
         if not self.masks_only:
             from pcaunet.reporting.report import write_report
 
@@ -55,7 +55,7 @@ class CaseFiles:
         return summary.model_dump(mode="json")
 
     def describe_failure(self, case: Case, message: str) -> dict[str, Any]:
-        return summarise_failure(case.case_id, message, self.model_set.models).model_dump(mode="json")
+        return summarise_failure(case.case_id, message, self.model_set).model_dump(mode="json")
 
     def _images(self, prediction: Prediction) -> Iterator[tuple[str, Volume]]:
         images = {"gland": prediction.gland, "zones": prediction.zones}

@@ -12,7 +12,7 @@ from PIL import Image, ImageColor
 from pcaunet.fingerprint import Fingerprint, measures
 from pcaunet.geometry import Array
 from pcaunet.plan import Plan
-from pcaunet.preprocessing.cache import CachedCase, CachedStage
+from pcaunet.preprocessing.cache import CachedCase
 from pcaunet.preprocessing.stacks import FULL
 from pcaunet.reporting.charts import Histogram
 from pcaunet.reporting.pages import picture_uri, write_page
@@ -38,6 +38,7 @@ def write_plan_page(
     by_id = {case.case_id: case for case in fingerprint.cases}
     odd_first = sorted(by_id.values(), key=lambda case: -len(fingerprint.outliers.get(case.case_id, ())))
     settings = plan.model_dump(mode="json", exclude={"reasons"})
+    drawn = {name for case in cached.values() for stack in case.labels for name in stack.names}
     write_page(
         path,
         "plan.html",
@@ -48,10 +49,11 @@ def write_plan_page(
         settings=[(key, _setting(settings, key)) for key in _leaf_keys(settings)],
         folds={name: [by_id[case_id] for case_id in case_ids] for name, case_ids in splits.items()},
         fold_of={case_id: name for name, case_ids in splits.items() for case_id in case_ids},
-        cases=((case, _overlay(cached[case.case_id].main)) for case in odd_first),
+        cases=((case, _overlay(cached[case.case_id])) for case in odd_first),
         tiles=[*(f"axial {CHANNEL_TITLES[name]}" for name in plan.channels), "sagittal T2W"],
         tile_pixels=_TILE,
-        legend={CLASS_TITLES[name]: COLOURS[name] for name in _OUTLINED if fingerprint.summary.labelled.get(name)},
+        legend={CLASS_TITLES[name]: COLOURS[name] for name in _OUTLINED if name in drawn},
+        stand_ins={case_id for case_id, case in cached.items() if case.stand_ins},
     )
 
 
@@ -72,10 +74,10 @@ def _setting(settings: Any, key: str) -> str:
     return json.dumps(settings, ensure_ascii=False).replace('"', "")
 
 
-def _overlay(stage: CachedStage) -> str:
+def _overlay(case: CachedCase) -> str:
     """What the network is trained on, cut through the lesion, or else through the gland."""
-    images, grid = stage.images.array, stage.images.grid
-    targets = dict(zip(stage.targets.names, stage.targets.array, strict=True))
+    images, grid = case.main.images.array, case.main.images.grid
+    targets = {name: array for stack in case.labels for name, array in zip(stack.names, stack.array, strict=True)}
     z, x = grid.shape_zyx[0] // 2, grid.shape_zyx[2] // 2
     for name in ("lesion", "gland"):
         if name in targets and (areas := targets[name].sum((1, 2), np.uint32)).any():

@@ -71,6 +71,8 @@ def check_quality(prediction: Prediction, models: Sequence[Model]) -> Quality:
         for name, spread in model.card.cohort.spreads.items():
             if name not in found or name not in TOLERANCES or name in problems:
                 continue
+            if name == "t2w_in_plane_mm" and max(found[name], spread.median) <= model.plan.spacing_mm[0]:
+                continue  # Both are averaged down to the network's pixels, and then look alike.
             training.setdefault(name, spread)
             low, high = _accepted_range(name, spread)
             if not low <= found[name] <= high:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pcaunet.cohort.case import Case
 from pcaunet.documents import Document
-from pcaunet.model import Model
+from pcaunet.inference.model_set import ModelSet
 from pcaunet.prediction import Prediction
 from pcaunet.reporting.measures import CaseMeasures, LesionMeasures, measure_case
 from pcaunet.reporting.quality import Quality, check_quality
@@ -40,10 +40,10 @@ class CaseSummary(Document):
 
 
 def summarise_case(
-    prediction: Prediction, case: Case, models: Sequence[Model], *, warnings: Sequence[str] = ()
+    prediction: Prediction, case: Case, models: ModelSet, *, warnings: Sequence[str] = ()
 ) -> CaseSummary:
     """`warnings` are any that arose after prediction."""
-    quality = check_quality(prediction, models)
+    quality = check_quality(prediction, models.models)
     return CaseSummary(
         case_id=case.case_id,
         status="ok",
@@ -52,13 +52,15 @@ def summarise_case(
         measures=measure_case(prediction, case.psa),
         quality=quality,
         scan_simulated=case.simulated,
-        seen_in_training=any(model.has_seen(prediction.scan.scan_hash) for model in models),
-        **_about(models),
+        seen_in_training=models.has_seen(prediction.scan),
+        model=models.identity,
+        model_simulated=models.simulated,
     )
 
 
-def summarise_failure(case_id: str, message: str, models: Sequence[Model] = ()) -> CaseSummary:
-    return CaseSummary(case_id=case_id, status="failed", message=message, **_about(models))
+def summarise_failure(case_id: str, message: str, models: ModelSet | None = None) -> CaseSummary:
+    identity, simulated = (models.identity, models.simulated) if models else ("", None)
+    return CaseSummary(case_id=case_id, status="failed", message=message, model=identity, model_simulated=simulated)
 
 
 def write_cohort_tables(summaries: Sequence[CaseSummary], output: Path) -> None:
@@ -70,13 +72,6 @@ def write_cohort_tables(summaries: Sequence[CaseSummary], output: Path) -> None:
         for lesion in summary.measures.lesions
     )
     write_table(output / "lesions.csv", lesions, LESION_COLUMNS)
-
-
-def _about(models: Sequence[Model]) -> dict[str, Any]:
-    return {
-        "model": "+".join(model.identity for model in models),
-        "model_simulated": any(model.simulated for model in models) if models else None,
-    }
 
 
 def _case_row(summary: CaseSummary) -> dict[str, Any]:

@@ -102,7 +102,9 @@ def _priors(located: Sequence[tuple[CachedCase, Location]], mu: float) -> tuple[
 
 def _labels(case: CachedCase, location: Location) -> Labels:
     targets = case.main.targets
-    masks = {name: (targets.volume(name).array > FULL // 2).astype(np.uint8) for name in targets.names}
+    masks = {
+        name: (stack.volume(name).array > FULL // 2).astype(np.uint8) for stack in case.labels for name in stack.names
+    }
     zones = Volume(np.where(masks["pz"], np.uint8(PZ), masks["tz"] * TZ), targets.grid) if "pz" in masks else None
     return Labels(
         gland=Volume(masks["gland"], targets.grid) if "gland" in masks else location.gland,

@@ -1,38 +1,64 @@
-"""Getting batches to the network: in this process, or from workers where there are cores to spare."""
+"""Getting batches to the network: made on the GPU, by workers where there are cores to spare, or in this process."""
 
-import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
 
 import torch
 
 from pcaunet.errors import PcaunetError
-from pcaunet.machine import allowed_cpus
 from pcaunet.training.patches import Batch, Patches
 
-_MOST_WORKERS = 12
 _WORKER_DIED = (
     "a process that prepares patches died, perhaps for lack of memory. Checkpoints are kept; run the command again."
 )
 
 
-def worker_count(device: torch.device) -> int:
-    # torchrun sets OMP_NUM_THREADS to 1, so that says nothing of the cores that are free.
-    cores = allowed_cpus() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(min(cores - 1, _MOST_WORKERS), 0) if device.type == "cuda" else min(torch.get_num_threads() // 4, 4)
+def worker_count() -> int:
+    return min(torch.get_num_threads() // 4, 4)
+
+
+def batches_from(patches: Patches, first_step: int) -> AbstractContextManager[Iterator[Batch]]:
+    if patches.device.type == "cuda":
+        return made_ahead(patches, first_step)
+    if workers := worker_count():
+        return _from_workers(patches, first_step, workers)
+    return nullcontext(map(patches.__getitem__, count(first_step)))
 
 
 @contextmanager
-def batches_from(patches: Patches, first_step: int, device: torch.device) -> Iterator[Iterator[Batch]]:
-    workers = worker_count(device)
+def made_ahead(patches: Patches, first_step: int) -> Iterator[Iterator[Batch]]:
+    """By a thread, on a stream of its own: on the network's, each copy to the GPU would wait for the whole step."""
+    stream = torch.cuda.Stream(patches.device) if patches.device.type == "cuda" else None
+
+    def make(step: int) -> Batch:
+        with torch.cuda.stream(stream):
+            batch = patches[step]
+        if stream:
+            stream.synchronize()
+            for tensor in batch:  # Or its memory could be reused while the network still reads it.
+                tensor.record_stream(torch.cuda.default_stream(patches.device))
+        return batch
+
+    def batches() -> Iterator[Batch]:
+        coming = thread.submit(make, first_step)
+        for step in count(first_step + 1):
+            batch, coming = coming.result(), thread.submit(make, step)
+            yield batch
+
+    with ThreadPoolExecutor(1) as thread:
+        yield batches()
+
+
+@contextmanager
+def _from_workers(patches: Patches, first_step: int, workers: int) -> Iterator[Iterator[Batch]]:
     loader = torch.utils.data.DataLoader(
         patches,
         batch_size=None,
         sampler=count(first_step),
         num_workers=workers,
-        pin_memory=device.type == "cuda",
         worker_init_fn=_leave_signals_to_the_trainer,
     )
     batches = iter(loader)
@@ -47,8 +73,7 @@ def batches_from(patches: Patches, first_step: int, device: torch.device) -> Ite
         try:
             yield (next_batch() for _ in count())
         finally:
-            if workers:
-                batches._shutdown_workers()  # type: ignore[attr-defined]
+            batches._shutdown_workers()  # type: ignore[attr-defined]
     except RuntimeError as error:
         # torch raises this from a signal handler, so anywhere in a step or in the shutdown.
         if "DataLoader worker" not in str(error) or "Caught" in str(error):

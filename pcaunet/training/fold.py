@@ -29,11 +29,11 @@ from pcaunet.training.start import Start
 log = logging.getLogger(__name__)
 STAGES = ("locator", "main")
 _CLOSING_SECONDS = 2.0
-# These change what prediction does or how long training lasts, so a trained fold stays valid when they are edited.
+# These change what prediction does or how long training takes, so a trained fold stays valid when they are edited.
 _FREE_KEYS: dict[str, Any] = {
     **dict.fromkeys(("reasons", "inference", "detection", "budget", "preset"), True),
-    "training": {"epochs"},
-    "locator": {"vote": True, "time_share": True, "training": {"epochs"}},
+    "training": {"epochs", "compile"},
+    "locator": {"vote": True, "time_share": True, "training": {"epochs", "compile"}},
 }
 
 
@@ -145,7 +145,7 @@ def train_fold(job: FoldJob, ranks: Ranks, since: float, on_checkpoint: Callable
         record = FoldRecord(training_key=job.training_key, other_seconds=other_seconds())
         ranks.from_first(lambda: record.save(job.folder / "fold.json"))
         seed = [plan.seed, STAGES.index(name), *job.name.encode()]
-        patches = Patches(cases, stage, classes, seed, ranks.rank, ranks.size)
+        patches = Patches(cases, stage, classes, seed, ranks.rank, ranks.size, ranks.device)
         trainer = StageTrainer(f"fold {job.name}, {name}", network, patches, job.checkpoint(name), ranks)
         budget = Budget(seconds=seconds) if job.seconds else Budget(steps=job.steps(stage))
         progress = trainer.train(budget, lambda: on_checkpoint(job))

@@ -29,6 +29,11 @@ class Budget:
     steps: int | None = None
     seconds: float = 0.0
 
+    @property
+    def is_long(self) -> bool:
+        """Whether a minute of compiling can pay."""
+        return self.seconds >= 15 * 60 if self.steps is None else self.steps >= 5_000
+
     def progress(self, steps: int, seconds: float) -> float:
         if self.steps is not None:
             return steps / self.steps

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from pcaunet.errors import DivergedError, PcaunetError
-from pcaunet.networks.device import mixed_precision
+from pcaunet.networks.device import compiled, mixed_precision
 from pcaunet.networks.unet import UNet
 from pcaunet.training.checkpoint import Epoch, Progress, TrainerState
 from pcaunet.training.feed import batches_from
@@ -44,6 +44,8 @@ class StageTrainer:
         before = self.state.progress
         if (done := budget.progress(before.step, before.seconds)) >= 1:
             return before
+        if self.plan.compile and self.ranks.device.type == "cuda" and budget.is_long:
+            self._module = compiled(self._module)
         if before.step:
             log.info("%s: continuing from step %d.", self.name, before.step)
         step, waiting, saved_at = before.step, before.waiting_seconds, before.seconds
@@ -52,7 +54,7 @@ class StageTrainer:
             desc=self.name, total=1.0, initial=done, leave=False, disable=None if self.ranks.is_first else True,
             bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
         )  # fmt: skip
-        with bar, batches_from(self.patches, step, self.ranks.device) as batches, _deferred_signals() as signals:
+        with bar, batches_from(self.patches, step) as batches, _deferred_signals() as signals:
             while done < 1:
                 asked_at = time.monotonic()
                 batch = next(batches)
@@ -77,7 +79,7 @@ class StageTrainer:
         return self.state.progress
 
     def _step(self, batch: Batch, rate: float) -> float:
-        inputs, targets, known = (tensor.to(self.ranks.device, non_blocking=True) for tensor in batch)
+        inputs, targets, known = batch
         try:
             with mixed_precision(self.ranks.device):
                 logits = self._module(inputs)

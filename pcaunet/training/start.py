@@ -24,19 +24,15 @@ class Start:
 
     def check(self, plan: Plan) -> None:
         if self.locator and not (plan.locator and _fits(self.locator.plan.locator, plan.locator)):
-            raise PcaunetError(
-                "the --locator model's locator is not this plan's. Copy its locator section to plan.json."
-            )
+            raise PcaunetError(f"the locator to be taken does not fit this plan. {_how_to_fit(self.locator)}")
         if self.init and not self.initialised(plan):
-            raise PcaunetError(
-                "the --init model's networks differ from this plan's. Copy its network sections to plan.json."
-            )
+            raise PcaunetError(f"the --init model's networks differ from this plan's. {_how_to_fit(self.init)}")
 
     def initialised(self, plan: Plan) -> list[str]:
         """The networks that `init` can start."""
         if not self.init:
             return []
-        fitting = {"locator": plan.locator and _fits(self.init.plan.locator, plan.locator)}
+        fitting = {"locator": plan.locator and not self.locator and _fits(self.init.plan.locator, plan.locator)}
         fitting["main"] = self.init.plan.network == plan.network
         return [name for name, fits in fitting.items() if fits]
 
@@ -68,6 +64,14 @@ def _member(model: Model, fold: str) -> Member:
 
 def _fits(theirs: LocatorPlan | None, ours: LocatorPlan) -> bool:
     return theirs is not None and (theirs.network, theirs.spacing_mm) == (ours.network, ours.spacing_mm)
+
+
+def _how_to_fit(model: Model) -> str:
+    prefix, stage = ("locator.", model.plan.locator) if model.plan.locator else ("", model.plan)
+    return (
+        f"Plan again with --set {prefix}spacing_mm={','.join(map(str, stage.spacing_mm))} "
+        f"--set '{prefix}network={stage.network.model_dump_json()}'"
+    )
 
 
 def _seeded(build: Callable[[], UNet], seed: int) -> UNet:

@@ -36,14 +36,23 @@ def compare_priors(
     epochs: int | None = None,
     device: str = "auto",
     options: ReadOptions | None = None,
+    skip_bad_cases: bool = False,
 ) -> Results:
     """Trains each network with each prior on all of `cohort`, and scores it on `test`. `time` is for all together."""
     output, options = Path(output), options or ReadOptions()
     _check_cohorts(Path(cohort), Path(test), options)
     settings = {"prior.mu": PRIORS["hybrid"], **(settings or {})}
-    plan = plan_cohort(cohort, output / "run", preset=preset, folds=2, settings=settings, options=options)
+    plan = plan_cohort(
+        cohort,
+        output / "run",
+        preset=preset,
+        folds=2,
+        settings=settings,
+        options=options,
+        skip_bad_cases=skip_bad_cases,
+    )
     if plan.locator is None or "lesion" not in plan.classes:
-        raise PcaunetError("comparing priors needs a locator and lesions. Give a cohort with gland and lesion masks.")
+        raise PcaunetError("comparing priors needs a locator and lesions. Give lesion masks, and keep the locator.")
     options = options.model_copy(update={"lesion_values": plan.lesion_values})
     plans = {
         (network, prior): plan.changed(
@@ -52,7 +61,7 @@ def compare_priors(
         for network, (prior, mu) in product(networks, PRIORS.items())
     }
     # The first cell trains the locator, in extra time, and the others share it.
-    extra = 1 / (1 - plan.locator.time_share)
+    extra = 1 / (1 - plan.locator.trained_share)
     seconds = time and parse_duration(time) / (len(plans) - 1 + extra)
     locator = None
     results: dict[tuple[str, str], Evaluation] = {}

@@ -10,6 +10,7 @@ from pcaunet.cohort.case import Case, CaseList, ReadOptions
 from pcaunet.cohort.find import find_cases
 from pcaunet.errors import PcaunetError
 from pcaunet.files import exclusive, remove_partials
+from pcaunet.inference.outlining import outlining
 from pcaunet.plan import Plan
 from pcaunet.planning.decisions import Decisions
 from pcaunet.planning.fingerprint import Survey, make_fingerprint, survey_cohort
@@ -66,7 +67,8 @@ def plan_cohort(
         fingerprint = make_fingerprint(survey.measured, survey.problems)
         plan = make_plan(fingerprint, decisions)
         splits = make_splits(fingerprint.cases, folds, plan.seed)
-        cached = fill_cache(cases, plan, place.cases_cache)
+        with outlining(plan) as outline:
+            cached = fill_cache(cases, plan, place.cases_cache, outline)
 
         CaseList(cases=tuple(cases)).save(place.cases_path)
         fingerprint.save(place.fingerprint_path)
@@ -88,6 +90,11 @@ def plan_cohort(
         len(fingerprint.outliers),
         place.folder / "plan.html",
     )
+    if plan.locator and plan.locator.source == "bundled":
+        log.info("The bundled anatomy model locates the gland.")
+    if plan.bundled_anatomy:
+        outlined = sum(case.stand_ins is not None for case in cached.values())
+        log.info("The bundled model outlined the missing anatomy of %d cases; plan.html shows it.", outlined)
     return plan
 
 

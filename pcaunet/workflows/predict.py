@@ -60,6 +60,7 @@ def predict_cohort(
 ) -> Predicted:
     """Predicts every case whose result in `output` is not current, and writes the cohort's tables.
 
+    With no `models`, the bundled anatomy model outlines gland and zones.
     A case that fails is listed in the result. PcaunetError is raised only where no case could succeed.
     `gradcam` adds the hook GradCAM(). `dicom` takes "seg" and "rtstruct". `shard` is "2/8" or (2, 8).
     """
@@ -129,6 +130,8 @@ def _default_heat_map(wanted: bool) -> list["Hook"]:
 
 def _announce(predicted: Predicted, models: ModelSet, strays: Sequence[str]) -> None:
     done = [case for case in predicted.cases if case.status == "ok"]
+    if "lesion" not in models.classes:
+        log.info("Lesions were not looked for. That needs a model trained on your own cohort: pass it with -m.")
     if models.simulated:
         log.warning("The model was trained on SIMULATED scans. Its results say nothing about a patient.")
     elif simulated := sum(bool(case.scan_simulated) for case in done):

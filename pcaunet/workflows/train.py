@@ -12,7 +12,8 @@ from pcaunet.errors import PcaunetError
 from pcaunet.evaluation.scoring import Evaluation
 from pcaunet.evaluation.summary import summary_lines
 from pcaunet.files import exclusive
-from pcaunet.model import ALL, Model
+from pcaunet.inference.outlining import outlining
+from pcaunet.model import ALL, BUNDLED_FOLDER, Model
 from pcaunet.preprocessing.cache import CachedCase, fill_cache
 from pcaunet.preprocessing.prior import Prior
 from pcaunet.reporting.prior_picture import save_prior_picture
@@ -63,6 +64,8 @@ def train_model(
     splits = _checked_splits(place, cases)
     chosen = _chosen_folds(folds, splits)
     plan = place.plan()
+    if plan.locator and plan.locator.source == "bundled":
+        locator = locator or BUNDLED_FOLDER
     start = Start(*(_load_start(model, place) for model in (init, locator)))
     start.check(plan)
     simulated = any(case.simulated for case in cases.values())
@@ -73,8 +76,8 @@ def train_model(
             for name in chosen:
                 held.enter_context(exclusive(place.training, f"fold_{name}"))
             held.enter_context(logging_to(place.training / "training.log"))
-            with exclusive(place.shared, wait=True):
-                return fill_cache(list(cases.values()), plan, place.cases_cache)
+            with exclusive(place.shared, wait=True), outlining(plan, device) as outline:
+                return fill_cache(list(cases.values()), plan, place.cases_cache, outline)
 
         cached = ranks.from_first(prepare)
         jobs = {

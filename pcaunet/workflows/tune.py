@@ -69,7 +69,7 @@ class _Search:
     def __init__(self, run: Run, folder: Path, folds: list[str], metric: str, device: str) -> None:
         self.run, self.folder, self.folds, self.metric, self.device = run, folder, folds, metric, device
         self.study = _load_study(folder)
-        self._has_zones = "pz" in run.fingerprint().summary.labelled
+        self._has_zones = "pz" in run.fingerprint().summary.labelled or run.plan().bundled_anatomy
 
     def open(self, plan: Plan, fold_seconds: float) -> None:
         """The first call fixes the search space and a trial's length, so that all trials compare."""
@@ -150,7 +150,7 @@ class _Search:
         variant = self.run.variant(
             first if is_first else self.folder / content_hash(values), self.start.changed(values, "")
         )
-        seconds = self.study.user_attrs["fold_seconds"] / (1 - locator.time_share if locator and is_first else 1)
+        seconds = self.study.user_attrs["fold_seconds"] / (1 - locator.trained_share if locator and is_first else 1)
         score = None
         for number, fold in enumerate(self.folds):
             if number and trial.should_prune():

@@ -8,7 +8,7 @@ import numpy as np
 
 from pcaunet.cohort.b_values import is_same_b
 from pcaunet.cohort.case import ReadOptions, SeriesRole
-from pcaunet.cohort.dicom.series import Kind, Protocol, Series
+from pcaunet.cohort.dicom.series import NOT_AXIAL, Kind, Protocol, Series
 from pcaunet.cohort.dicom.structures import StructureFile
 from pcaunet.cohort.dicom.study import LOWEST_HIGH_B, DicomStudy, Stack
 from pcaunet.errors import CaseError
@@ -20,6 +20,7 @@ _KINDS: dict[SeriesRole, Kind] = {"t2w": "t2w", "adc": "adc", "dwi": "dwi", "hbv
 _WIDEST_PROSTATE_VIEW_MM = 300
 _THICKEST_PROSTATE_SLICE_MM = 4.9
 _SHORTEST_PROSTATE_STACK_MM = 40
+_COARSEST_3D_VOXEL_MM = 1.6
 _FAT_SUPPRESSED = "fs|fat ?sat|spair|spir|stir|tirm|flair|water"
 _SINGLE_SHOT = "haste|ssfse|ssh|sshtse|fase"
 
@@ -35,6 +36,16 @@ def _is_thin(series: Series) -> bool:
 def _is_narrow(series: Series) -> bool:
     plane = series.frames[0].plane
     return bool(np.multiply(plane.size_xy, plane.spacing_mm).min() <= _WIDEST_PROSTATE_VIEW_MM)
+
+
+def _is_focused(series: Series) -> bool:
+    return _is_thin(series) and _is_narrow(series)
+
+
+def _can_be_resliced(series: Series) -> bool:
+    """A 3D T2W is as good in any plane."""
+    is_fine = series.layout and max(series.layout.grid.spacing_mm) <= _COARSEST_3D_VOXEL_MM
+    return bool(is_fine) and series.kind == "t2w" and series.reason == NOT_AXIAL
 
 
 def _shows_fat(series: Series) -> bool:
@@ -104,7 +115,7 @@ class _Chooser:
         }
 
     def _t2w(self, labelled: set[str]) -> Series:
-        candidates = self._candidates("t2w")
+        candidates = self._candidates("t2w") or list(filter(_can_be_resliced, self.series))
         for series in candidates[:]:
             if series.layout and series.layout.repeats > 1:
                 self.reasons[series] = "it holds several volumes"
@@ -134,7 +145,7 @@ class _Chooser:
 
     def _dwi(self, t2w: Series) -> list[Series]:
         """One series with several b-values, or the several series of one acquisition with one each."""
-        candidates = [one for one in self._covering(t2w, self._candidates("dwi")) if one.by_b]
+        candidates = [one for one in self._covering(t2w, "dwi") if one.by_b]
         if "dwi" in self.named and not candidates:
             raise CaseError("the series named as dwi has no b-values in its headers", "Export it with private tags.")
         if "dwi" not in self.named:
@@ -164,7 +175,7 @@ class _Chooser:
         return chosen
 
     def _adc(self, t2w: Series, dwi: Sequence[Series]) -> Series | None:
-        candidates = self._covering(t2w, self._candidates("adc"))
+        candidates = self._covering(t2w, "adc")
         if "adc" not in self.named:
             candidates = [series for series in candidates if self._belongs(series, dwi)]
         kinship: list[Preference] = [("less in common with the DWI", lambda one: _kinship(one, dwi[0]))] if dwi else []
@@ -172,7 +183,7 @@ class _Chooser:
 
     def _high_b(self, t2w: Series, dwi: Sequence[Series]) -> list[Stack]:
         found = []
-        for series in sorted(self._covering(t2w, self._candidates("hbv")), key=lambda one: one.order, reverse=True):
+        for series in sorted(self._covering(t2w, "hbv"), key=lambda one: one.order, reverse=True):
             stacks = series.stacks_by_b()
             if "hbv" in self.named:
                 stacks = stacks[-1:]
@@ -230,11 +241,20 @@ class _Chooser:
         named = [series for series in named if series.kind == _KINDS[role]] or named
         return [series for series in named if not series.reason] or named
 
-    def _covering(self, t2w: Series, candidates: list[Series]) -> list[Series]:
-        """Where none covers the T2W, all stay, so that the reader can say how far off they are."""
+    def _covering(self, t2w: Series, role: SeriesRole) -> list[Series]:
+        """Where none covers the T2W, all stay, so that the reader can say how far off they are.
+
+        Scans of the whole pelvis go where the prostate has an ADC map and a high-b image of its own.
+        """
+        candidates = self._candidates(role)
         covering = [series for series in candidates if _covers(series, t2w)] or candidates
         self.reasons |= {one: "it does not cover the T2W" for one in candidates if one not in covering}
-        return covering
+        own = [one for one in self.series if one.layout and not one.reason and _is_focused(one) and _covers(one, t2w)]
+        has_high_b = any(one.kind == "dwi" and max(one.by_b, default=np.inf) >= LOWEST_HIGH_B for one in own)
+        if self.named.keys() & {role, "dwi"} or not (has_high_b and any(one.kind == "adc" for one in own)):
+            return covering
+        self.reasons |= {one: "it is of the whole pelvis" for one in covering if not _is_focused(one)}
+        return list(filter(_is_focused, covering))
 
     def _best(self, candidates: Sequence[Series], preferences: Sequence[Preference]) -> Series | None:
         merits = {series: [merit(series) for _, merit in preferences] for series in candidates}

@@ -15,6 +15,7 @@ from pcaunet.errors import CaseError
 
 Kind = Literal["t2w", "adc", "dwi", "other"]
 NEITHER = "neither T2- nor diffusion-weighted"
+NOT_AXIAL = "not axial"
 _FEWEST_SLICES = 3
 _SHORTEST_T2_ECHO_MS, _SHORTEST_T2_REPETITION_MS = 60, 900
 _REJECTED_TYPES = {
@@ -230,4 +231,4 @@ def _usable_frames(series: Series) -> tuple[list[Frame], str]:
         return frames, "its slices lie in several planes, as a localiser's do"
     if len({frame.position_mm for frame in frames}) < _FEWEST_SLICES:
         return frames, "too few slices"
-    return frames, "" if frames[0].plane.is_axial else "not axial"
+    return frames, "" if frames[0].plane.is_axial else NOT_AXIAL
