@@ -123,7 +123,7 @@ class Predictor(ModelSet):
 
 def _freeze(prediction: Prediction) -> None:
     """So that no hook can change a result."""
-    masks = (prediction.gland, prediction.zones, prediction.detection and prediction.detection.candidates)
+    masks = (prediction.gland, prediction.zones, prediction.detection.candidates if prediction.detection else None)
     for volume in filter(None, (*prediction.probabilities.values(), *prediction.maps.values(), *masks)):
         volume.array.flags.writeable = False
 

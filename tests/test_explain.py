@@ -69,9 +69,11 @@ def test_deletion_takes_the_hottest_voxels_up_to_the_explained_volume():
     assert scores[0] != pytest.approx(scores[1], rel=1e-2)
 
 
-def test_the_documented_hook_runs_and_hooks_change_no_mask(tiny_model, small_cohort):
+def test_the_documented_hook_runs_and_hooks_change_no_mask(tiny_model, small_cohort, tmp_path, monkeypatch):
     page = (Path(__file__).parents[1] / "docs" / "gradcam.md").read_text()
-    names = {"model": tiny_model, "cohort": small_cohort[1]}
+    monkeypatch.chdir(shutil.copytree(small_cohort[1].parent, tmp_path / "work"))
+    Path("run").symlink_to(tiny_model.parent)
+    names = {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     hooked, plain = names["prediction"], Predictor(tiny_model).predict(find_cases(small_cohort[1])[0])
     assert hooked.notes["without_adc"]["largest_loss"] == hooked.maps["without_adc"].array.max() > 0

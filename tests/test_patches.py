@@ -1,4 +1,5 @@
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
 
@@ -12,7 +13,7 @@ from pcaunet.geometry import Grid, Volume
 from pcaunet.preprocessing.cache import write_stage
 from pcaunet.preprocessing.intensities import Scaling
 from pcaunet.preprocessing.stacks import Stack
-from pcaunet.training.feed import made_ahead
+from pcaunet.training.feed import batches_from
 from pcaunet.training.patches import Batch, Patches, TrainingCase
 from pcaunet.training.warp import Reader, Warp
 
@@ -143,8 +144,16 @@ def test_no_step_of_making_a_batch_leaves_the_device(tmp_path):
     assert all(tensor.is_meta for step in range(10) for tensor in patches[step])
 
 
-def test_batches_that_are_made_ahead_come_in_order(tmp_path):
-    patches = Patches([training_case(tmp_path)], stage(), ["gland"], [0])
-    with made_ahead(patches, first_step=5) as batches:
-        ahead = [batch.inputs for batch in islice(batches, 3)]
-    assert all(map(torch.equal, ahead, [patches[step].inputs for step in (5, 6, 7)]))
+@pytest.mark.parametrize("threads", [1, 2])
+def test_batches_come_in_order_and_leave_the_thread_count_as_it_was(tmp_path, threads):
+    patches, before = Patches([training_case(tmp_path)], stage(), ["gland"], [0]), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with batches_from(patches, first_step=5) as batches:
+            fed = [batch.inputs for batch in islice(batches, 3)]
+            assert torch.get_num_threads() == threads
+        with ThreadPoolExecutor(1) as later:
+            assert later.submit(torch.get_num_threads).result() == threads
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(fed, [patches[step].inputs for step in (5, 6, 7)])

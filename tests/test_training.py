@@ -1,5 +1,4 @@
 import json
-import multiprocessing
 import os
 import shutil
 import signal
@@ -55,8 +54,8 @@ def file_of(manifest, case_id, column):
     return (case.images | case.labels)[column].path
 
 
-@pytest.mark.parametrize("optimiser", ["muon", "adam"])
-def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(run, tmp_path, monkeypatch, optimiser):
+@pytest.mark.parametrize(("optimiser", "sent"), [("muon", signal.SIGINT), ("adam", signal.SIGTERM)])
+def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(run, tmp_path, monkeypatch, optimiser, sent):
     edit_plan(run, "training", "optimiser", "name", value=optimiser)
     unbroken = shutil.copytree(run, tmp_path / "unbroken")
     train_model(unbroken, folds="all", epochs=2)
@@ -65,7 +64,7 @@ def test_an_interrupted_run_ends_with_the_weights_of_an_unbroken_one(run, tmp_pa
 
     def interrupted_step(*arguments):
         if next(steps) in (2, 10):
-            os.kill(os.getpid(), signal.SIGINT)
+            os.kill(os.getpid(), sent)
         return step(*arguments)
 
     monkeypatch.setattr(stage.StageTrainer, "_step", interrupted_step)
@@ -263,28 +262,6 @@ def test_planning_keeps_edited_folds_and_leaves_a_users_files_alone(small_cohort
 def test_a_model_cannot_be_fine_tuned_onto_itself(tiny_run):
     with pytest.raises(PcaunetError, match="copy"):
         train_model(tiny_run, folds="all", epochs=1, init=tiny_run / "model", restart=True)
-
-
-@pytest.mark.parametrize(("sent", "stops_with"), [(signal.SIGKILL, PcaunetError), (signal.SIGTERM, KeyboardInterrupt)])
-def test_a_signalled_worker_stops_training_cleanly_and_changes_no_result(run, tmp_path, monkeypatch, sent, stops_with):
-    unbroken = shutil.copytree(run, tmp_path / "unbroken")
-    train_model(unbroken, folds="all", epochs=2)
-    steps, step = iter(range(1, 100)), stage.StageTrainer._step
-
-    def signalling_step(*arguments):
-        if next(steps) == 2:
-            whole_job = [os.getpid()] * (sent == signal.SIGTERM)
-            for pid in [child.pid for child in multiprocessing.active_children()] + whole_job:
-                os.kill(pid, sent)
-        return step(*arguments)
-
-    monkeypatch.setattr("pcaunet.training.feed.worker_count", lambda: 1)
-    monkeypatch.setattr(stage.StageTrainer, "_step", signalling_step)
-    with pytest.raises(stops_with):
-        train_model(run, folds="all", epochs=2)
-    assert not multiprocessing.active_children()
-    train_model(run, folds="all", epochs=2)
-    assert weights_of(run) == weights_of(unbroken)
 
 
 def test_a_training_cases_own_lesion_is_not_in_the_prior_that_it_is_shown(tiny_run, tmp_path):

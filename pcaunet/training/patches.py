@@ -1,9 +1,8 @@
 """Drawing training batches. A batch depends on the seed and the step alone, so a resumed run sees the same ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from pathlib import Path
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +41,7 @@ class Batch(NamedTuple):
     known: Tensor
 
 
-class Patches(torch.utils.data.Dataset[Batch]):
+class Patches:
     def __init__(
         self,
         cases: Sequence[TrainingCase],
@@ -59,11 +58,7 @@ class Patches(torch.utils.data.Dataset[Batch]):
         self._zoned = [case for case in having["gland"] if "pz" in classes and "pz" in case.stage.targets.names]
         share = -(-stage.training.batch_size // ranks)
         self._slots, self._batch_size = range(rank * share, (rank + 1) * share), share * ranks
-
-    @cached_property
-    def _mapped(self) -> Callable[[Path], Array]:
-        """Made on first use, so in the worker where there is one."""
-        return lru_cache(_OPEN_FILES)(mapped)
+        self._mapped = lru_cache(_OPEN_FILES)(mapped)
 
     def __getitem__(self, step: int) -> Batch:
         patches = []

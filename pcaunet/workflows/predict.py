@@ -94,6 +94,8 @@ def predict_cohort(
         predicted = Predicted(output=output, cases=summaries, skipped=skipped, unfinished=standing.unfinished)
         if own.index == part.index:
             _announce(predicted, model_set, results.strays(cases))
+            if not writer.dicom and any(case.dicom for case in cases):
+                log.info("For DICOM objects, which carry the patient's identity, add --dicom seg rtstruct.")
     return predicted
 
 
