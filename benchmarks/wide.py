@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import pcaunet
-from pcaunet.cohort.images import write_image
+from pcaunet.cohort.images import read_image, write_image
 from pcaunet.simulation.cohort import simulate_case
 from pcaunet.tables import write_table
 
@@ -48,6 +48,23 @@ def write_cohort(folder, cases, size_xyz=None):
         )
     write_table(folder / "cohort.csv", rows, list(rows[0]))
     return folder / "cohort.csv"
+
+
+def write_dicom(cohort, folder):
+    """The same scans as the studies that a scanner exports."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    import dicom_builders as dicom
+
+    for case in pcaunet.find_cases(cohort):
+        t2w, adc, hbv = (read_image(case.images[name])[0] for name in ("t2w", "adc", "hbv"))
+        tags = {"study": case.case_id, "patient": case.case_id, "PatientSex": "M", "StudyTime": "101500"}
+        dicom.save(
+            folder / case.case_id,
+            dicom.slices(2, "t2", t2w.array.clip(0), t2w.grid, **tags),
+            dicom.adc_map(3, "adc", adc.array.clip(0), adc.grid, **tags),
+            dicom.slices(4, "b1400", hbv.array.clip(0), hbv.grid, DiffusionBValue=1400, **dicom.ECHO_PLANAR, **tags),
+        )
+    return folder
 
 
 def measure(title, command, call=None):
@@ -89,7 +106,7 @@ def plan_and_train(name, cohort, model, folder, settings=SHORT, calls=True):
 
 
 def by_size(name, cohort, model, folder):
-    def predict(title, models, *flags, **options):
+    def predict(title, models, *flags, cohort=cohort, **options):
         out = folder / title.replace(" ", "_")
         measure(
             f"{name}: predict, {title}",
@@ -103,10 +120,24 @@ def by_size(name, cohort, model, folder):
     predict("reports", [model])
     predict("Grad-CAM", [model], "--gradcam", gradcam=True)
     predict("five members", [model] * 5, "--masks-only", masks_only=True)
+    predict("bundled model", ["bundled"], "--masks-only", masks_only=True)
+    studies = write_dicom(cohort, folder / "dicom")
+    predict("from DICOM", [model], "--masks-only", cohort=studies, masks_only=True)
+    predict(
+        "to DICOM",
+        [model],
+        "--masks-only",
+        "--dicom=seg,rtstruct",
+        cohort=studies,
+        masks_only=True,
+        dicom="seg,rtstruct",
+    )
     measure(
         f"{name}: evaluate", ["evaluate", "-i", out, "-r", cohort], lambda: pcaunet.evaluate_predictions(out, cohort)
     )
     measure(f"{name}: explain one case", ["explain", "-i", cohort, "-m", model, "-o", folder / "why", "--max-cases", 1])
+    if name == "usual":
+        measure("export to ONNX", ["export", "-m", model, "-o", folder / "onnx"])
     for network in NETWORKS if name == "usual" else ():
         pcaunet.plan_cohort(cohort, folder / network, settings=SHORT | {"network.architecture": network})
         pcaunet.train_model(folder / network, folds="all", epochs=1, locator=model)

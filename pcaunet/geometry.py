@@ -234,11 +234,13 @@ def _padded(box: Box, source: Grid, target: Grid) -> Box:
 
 def _resample_parallel(array: Array, positions: list[Array], steps: Array, method: str, fill: float) -> Array:
     """One axis at a time: a matrix product each, several times faster than a general resampler."""
-    outside = [
-        (at < -0.5 - 1e-6) | (at > length - 0.5 + 1e-6) for at, length in zip(positions, array.shape, strict=True)
-    ]
+    # Only the target's box within the source is computed: a gland's crop is a small part of its scan.
+    covered = tuple(
+        slice(*np.searchsorted(at, (-0.5 - 1e-6, length - 0.5 + 1e-6)))
+        for at, length in zip(positions, array.shape, strict=True)
+    )
     for axis in np.argsort(-steps):
-        at, length = positions[axis], array.shape[axis]
+        at, length = positions[axis][covered[axis]], array.shape[axis]
         if method == "nearest":
             array = array.take(np.floor(at + 0.5 + 1e-6).astype(int), axis, mode="clip")
             continue
@@ -248,8 +250,11 @@ def _resample_parallel(array: Array, positions: list[Array], steps: Array, metho
         weights = np.clip((width + 1) / 2 - distance, 0, 1)
         weights = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
         array = array @ weights.T if axis == 2 else (weights @ array.swapaxes(axis, 1)).swapaxes(axis, 1)
-    array[outside[0]] = array[:, outside[1]] = array[:, :, outside[2]] = fill
-    return array
+    if array.shape == (shape := tuple(map(len, positions))):
+        return array
+    placed = np.full(shape, fill, array.dtype) if fill else np.zeros(shape, array.dtype)
+    placed[covered] = array
+    return placed
 
 
 def _resample_oblique(source: Volume, grid: Grid, method: str, fill: float) -> Array:

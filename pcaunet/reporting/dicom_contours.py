@@ -21,7 +21,10 @@ def trace(mask_yx: Array) -> list[Array]:
 
     A hole joins its piece's outline through a keyhole, which every reader fills alike; nested contours they do not.
     """
-    padded = np.pad(mask_yx.astype(bool), 1)
+    rows, columns = np.flatnonzero(mask_yx.any(1)), np.flatnonzero(mask_yx.any(0))
+    if not rows.size:
+        return []
+    padded = np.pad(mask_yx[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1].astype(bool), 1)
     walls = set(_keyholes(padded))
     for side, step in enumerate(_STEPS):
         open_side = padded & ~np.roll(padded, np.negative(step), (0, 1))
@@ -34,7 +37,7 @@ def trace(mask_yx: Array) -> list[Array]:
             wall, corner = _follow(wall, walls)
             corners += [corner] if corner else []
         if corners:
-            polygons.append(np.array(corners) - 1)
+            polygons.append(np.add(corners, (rows[0] - 1, columns[0] - 1)))
     return polygons
 
 

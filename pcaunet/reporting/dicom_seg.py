@@ -18,7 +18,8 @@ _ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
 
 def build(structures: Sequence[Structure], source: SourceSeries, origin: Origin) -> Dataset:
     """Binary segments, since the gland, its zones and lesions overlap."""
-    masks = np.stack([structure.mask for structure in structures], axis=-1)
+    # Each segment stays contiguous, which is how highdicom reads them.
+    masks = np.moveaxis(np.stack([structure.mask for structure in structures]), 0, -1)
     headers = source.headers
     geometry: dict[str, Any] = {}
     if None in source.slices:
