@@ -44,8 +44,12 @@ ROWS = [
     ("  lowest Dice between masks", "same_network.nnunet.lowest_mask_dice", "{:.4f}"),
     ("The same network, MONAI", "same_network.monai.ratio", "{:.2f}×", "≥", 2),
     ("  lowest Dice between masks", "same_network.monai.lowest_mask_dice", "{:.4f}"),
+    ("  MONAI under autocast", "same_network.monai_autocast.ratio", "{:.2f}×"),
+    ("  pcaunet in float32", "same_network.pcaunet_float32.ratio", "{:.2f}×"),
     ("Arithmetic, CPU budget", "arithmetic.cpu.share", "{:.0%}", "≥", 0.8),
+    ("  both in float32", "arithmetic.float32.cpu.share", "{:.0%}"),
     ("Arithmetic, GPU budget", "arithmetic.gpu.share", "{:.0%}", "≥", 0.8),
+    ("  both in float32", "arithmetic.float32.gpu.share", "{:.0%}"),
     ("Training waits for data", "train_ours.waiting_share", "{:.1%}", "<", 0.05),
     ("The slowest --help", "help.slowest_seconds", "{:.2f} s", "<", 0.3),
 ]

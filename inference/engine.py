@@ -10,7 +10,7 @@ from torch import Tensor
 from pcaunet.geometry import Array, as_size
 from pcaunet.inference.fusion import fused
 from pcaunet.inference.tiling import Tiling
-from pcaunet.networks.device import mixed_precision
+from pcaunet.networks.device import arithmetic_type, mixed_precision
 from pcaunet.networks.unet import UNet
 from pcaunet.plan import InferencePlan, StagePlan
 
@@ -38,7 +38,7 @@ class Engine:
     def _tiles(self, tiles: Tensor) -> Tensor:
         # The guide and the prior are channels, so they flip with the image.
         batch = torch.cat([tiles, tiles.flip(-1)]) if self.inference.flip else tiles
-        with mixed_precision(self.device):
+        with mixed_precision(self.device, self.inference.precision):
             probabilities = self.network.outputs.probabilities(self._fused(batch))
         if not self.inference.flip:
             return probabilities
@@ -47,4 +47,4 @@ class Engine:
 
     @cached_property
     def _fused(self) -> UNet:
-        return fused(self.network, self.device)
+        return fused(self.network, self.device, arithmetic_type(self.device, self.inference.precision))

@@ -16,22 +16,22 @@ class _OneDnnConvolution(nn.Module):
     These are the operators that torch.compile emits on a CPU; calling them directly spares its minute of compiling.
     """
 
-    def __init__(self, convolution: nn.Conv3d, activate: bool) -> None:
+    def __init__(self, convolution: nn.Conv3d, activate: bool, dtype: torch.dtype) -> None:
         super().__init__()
         self.geometry = (convolution.padding, convolution.stride, convolution.dilation, 1)
         self.activation = "relu" if activate else "none"
-        self.bias, self.kernel = convolution.bias, convolution.weight
+        self.bias, self.kernel = convolution.bias, convolution.weight.to(dtype)
         self.packed: Tensor | None = None
 
     def forward(self, features: Tensor) -> Tensor:
         if self.packed is None:
             self.packed = torch.ops.mkldnn._reorder_convolution_weight(self.kernel, *self.geometry, features.shape)
         return torch.ops.mkldnn._convolution_pointwise(
-            features, self.packed, self.bias, *self.geometry, self.activation, [], ""
+            features.to(self.kernel.dtype), self.packed, self.bias, *self.geometry, self.activation, [], ""
         )
 
 
-def fused(network: UNet, device: torch.device) -> UNet:
+def fused(network: UNet, device: torch.device, dtype: torch.dtype) -> UNet:
     """Each BatchNorm is folded into its convolution."""
     network = copy.deepcopy(network)
     one_dnn = device.type == "cpu" and torch.backends.mkldnn.is_available()
@@ -40,5 +40,5 @@ def fused(network: UNet, device: torch.device) -> UNet:
         if isinstance(convolution, nn.Conv3d) and isinstance(norm, nn.BatchNorm3d):
             block[0], block[1] = (folded := fuse_conv_bn_eval(convolution, norm)), nn.Identity()
             if one_dnn:
-                block[0], block[2] = _OneDnnConvolution(folded, isinstance(activation, nn.ReLU)), nn.Identity()
+                block[0], block[2] = _OneDnnConvolution(folded, isinstance(activation, nn.ReLU), dtype), nn.Identity()
     return network.on(device)

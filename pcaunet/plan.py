@@ -82,10 +82,15 @@ class AugmentationPlan(Document):
     tissue_contrast: NonNegativeFloat = 0.0
 
 
+Precision = Literal["auto", "float32"]
+"""auto: 16 bits where the device has them."""
+
+
 class TrainingPlan(Document):
     batch_size: PositiveInt = 2
     epochs: PositiveInt = 150
     steps_per_epoch: PositiveInt = 50
+    precision: Precision = "auto"
     compile: bool = False
     """With torch.compile, on a GPU. On a CPU that makes steps slower, so it is never done."""
     loss: LossPlan = LossPlan()
@@ -149,6 +154,7 @@ class PriorPlan(Document):
 
 class InferencePlan(Document):
     flip: bool = True
+    precision: Precision = "auto"
     largest_pass_voxels: PositiveInt = 2**22
     tile_overlap: Annotated[float, Field(ge=0, lt=1)] = 0.5
 

@@ -29,7 +29,7 @@ def small_plan(classes=("gland", "lesion"), preset="default", patch_size=(16, 16
         spacing_mm=SPACING_MM,
         patch_size=patch_size,
         network=NetworkPlan(**levels | network),
-        inference=InferencePlan(flip=False, largest_pass_voxels=largest_pass),
+        inference=InferencePlan(flip=False, precision="float32", largest_pass_voxels=largest_pass),
     )
 
 

@@ -6,7 +6,7 @@ from torch.nn import functional
 from pcaunet.inference.engine import Engine
 from pcaunet.inference.tiling import Tiling
 from pcaunet.networks.blocks import enlarge
-from pcaunet.networks.device import choose_device
+from pcaunet.networks.device import arithmetic_type, choose_device
 from pcaunet.networks.outputs import Outputs
 from pcaunet.networks.unet import UNet
 from pcaunet.plan import InferencePlan, LossPlan, NetworkPlan, OptimiserPlan, StagePlan
@@ -79,14 +79,15 @@ def test_softmax_gland_includes_the_lesion_and_zones_add_up_to_the_gland():
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_the_engine_equals_the_module_averaged_with_its_mirror_image(architecture):
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("auto", 0.02)])
+def test_the_engine_equals_the_module_averaged_with_its_mirror_image(architecture, precision, tolerance):
     stage = small_stage(architecture=architecture)
     network = seeded_network(stage, inputs=2)
     network(3 * torch.randn(2, 2, 4, 16, 16) + 1)  # Gives BatchNorm statistics to fold.
     image = torch.randn(1, 2, 4, 16, 16)
-    got = Engine(network, stage, InferencePlan(), CPU).probabilities(image[0].numpy())
+    got = Engine(network, stage, InferencePlan(precision=precision), CPU).probabilities(image[0].numpy())
     expected = (network(image).sigmoid() + network(image.flip(-1)).sigmoid().flip(-1)) / 2
-    np.testing.assert_allclose(got, expected[0], atol=1e-5)
+    np.testing.assert_allclose(got, expected[0], atol=tolerance)
 
 
 @pytest.mark.parametrize("shape", [(3, 9, 11), (4, 16, 16), (9, 37, 50)])
@@ -103,6 +104,22 @@ def test_one_pass_where_it_fits_and_the_training_patch_for_networks_that_pool_gl
     assert np.prod(limited.tile_zyx) <= 6000
     for stage in (small_stage(norm="instance"), small_stage(architecture="seresnet")):
         assert Tiling.choose(shape, stage, InferencePlan()).tile_zyx == (4, 16, 16)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize(
+    ("device", "native", "asked", "expected"),
+    [
+        ("cpu", True, "auto", torch.bfloat16),
+        ("cpu", False, "auto", torch.float32),
+        ("cpu", True, "float32", torch.float32),
+        ("cuda", False, "auto", torch.float16),
+        ("cuda", True, "float32", torch.float32),
+    ],
+)
+def test_16_bits_are_used_only_where_the_hardware_has_them(device, native, asked, expected, monkeypatch):
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"avx512_bf16": native})
+    assert arithmetic_type(torch.device(device), asked) == expected
 
 
 def test_mps_falls_back_to_the_cpu_and_says_so(monkeypatch):

@@ -89,7 +89,8 @@ def test_each_described_file_gives_what_that_member_gives_in_prediction(model, t
             shape = (len(about["input_channels"]), *np.multiply(about["size_multiple_zyx"], (3, 5, 7)))
             inputs = np.random.default_rng(0).normal(size=shape).astype(np.float32)
             network.load_weights(member.weights(name))
-            expected = Engine(network, stage, InferencePlan(flip=False), torch.device("cpu")).probabilities(inputs)
+            plain = InferencePlan(flip=False, precision="float32")
+            expected = Engine(network, stage, plain, torch.device("cpu")).probabilities(inputs)
             assert len(expected) == len(about["output_channels"])
             np.testing.assert_allclose(run_graph(tmp_path / entry["files"][name], inputs[None])[0], expected, atol=1e-4)
 

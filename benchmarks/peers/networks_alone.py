@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import pcaunet
 from pcaunet.inference.engine import Engine
-from pcaunet.networks.device import choose_device
+from pcaunet.networks.device import arithmetic_type, choose_device
 from pcaunet.networks.unet import main_network
 from pcaunet.plan import NetworkPlan
 
@@ -19,6 +19,7 @@ GPU_BUDGET_NETWORK = NetworkPlan(
     kernels=((3, 3, 1), (3, 3, 3), (3, 3, 3), (3, 3, 3), (3, 3, 3)),
     strides=((1, 1, 1), (2, 2, 1), (2, 2, 1), (2, 2, 2), (2, 2, 2)),
 )
+COMPARED = ("nnunet", "monai", "monai_autocast", "pcaunet_float32")
 MATRIX_SIZES = (1024, 2048)
 
 
@@ -41,11 +42,12 @@ def same_network(bench):
     volumes = {name: _padded(crop, np.array(tile) // 2, tile) for name, crop in _crops(bench).items()}
     np.savez(bench.folder / "volumes.npz", **volumes)
     tools = {}
-    for tool, python in {"pcaunet": sys.executable, "nnunet": bench.peers, "monai": bench.peers}.items():
+    for tool in ("pcaunet", *COMPARED):
+        python = sys.executable if tool.startswith("pcaunet") else bench.peers
         bench.run(python, HERE / "sliding_windows.py", tool, bench.model, bench.folder, PYTHONPATH=HERE.parents[1])
         tools[tool] = read_json(bench.folder / f"{tool}.json")
     ours = np.load(bench.folder / "pcaunet.npz")
-    for peer in ("nnunet", "monai"):
+    for peer in COMPARED:
         masks = np.load(bench.folder / f"{peer}.npz")
         dice = [2 * np.sum(ours[name] & masks[name]) / max(ours[name].sum() + masks[name].sum(), 1) for name in volumes]
         tools[peer] |= {"ratio": tools[peer]["seconds"] / tools["pcaunet"]["seconds"], "lowest_mask_dice": min(dice)}
@@ -53,6 +55,11 @@ def same_network(bench):
 
 
 def arithmetic(bench):
+    return _shares(bench, "auto") | {"float32": _shares(bench, "float32")}
+
+
+def _shares(bench, precision):
+    """The networks' rates, against that of a matrix product of the same number type."""
     device, model = choose_device("cpu"), pcaunet.Model.load(bench.model)
     crops = sorted(_crops(bench).values(), key=np.size)
     networks = {}
@@ -63,7 +70,7 @@ def arithmetic(bench):
             network.load_weights(model.members[0].weights("main"))
         with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
             main_network(plan).eval()(torch.empty(1 + plan.inference.flip, *inputs.shape))
-        one_pass = plan.inference.model_copy(update={"largest_pass_voxels": inputs.size})
+        one_pass = plan.inference.model_copy(update={"largest_pass_voxels": inputs.size, "precision": precision})
         engine = Engine(network, plan, one_pass, device)
         seconds = _least_seconds(engine.probabilities, inputs, times=20 if name == "cpu" else 3)
         networks[name] = {
@@ -71,7 +78,7 @@ def arithmetic(bench):
             "seconds": seconds,
             "gflops": counter.get_total_flops() / seconds / 1e9,
         }
-    matrices = {size: torch.randn(size, size) for size in MATRIX_SIZES}
+    matrices = {size: torch.randn(size, size, dtype=arithmetic_type(device, precision)) for size in MATRIX_SIZES}
     peak = max(2 * size**3 / _least_seconds(torch.mm, one, one, times=10) / 1e9 for size, one in matrices.items())
     return {"matrix_gflops": peak} | {name: one | {"share": one["gflops"] / peak} for name, one in networks.items()}
 

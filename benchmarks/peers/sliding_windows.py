@@ -19,14 +19,19 @@ from pcaunet.networks.unet import main_network
 OVERLAP, REPEATS = 0.5, 2
 
 
-def pcaunet(network, plan):
+def pcaunet(network, plan, precision="auto"):
     from pcaunet.inference.engine import Engine
     from pcaunet.networks.device import choose_device
     from pcaunet.plan import InferencePlan
 
-    tiled = InferencePlan(flip=False, largest_pass_voxels=int(np.prod(plan.patch_size)), tile_overlap=OVERLAP)
+    voxels = int(np.prod(plan.patch_size))
+    tiled = InferencePlan(flip=False, precision=precision, largest_pass_voxels=voxels, tile_overlap=OVERLAP)
     engine = Engine(network, plan, tiled, choose_device("cpu"))
     return {"default": lambda volume: engine.probabilities(volume)[0] > 0.5}
+
+
+def pcaunet_float32(network, plan):
+    return pcaunet(network, plan, "float32")
 
 
 def nnunet(network, plan):
@@ -59,15 +64,29 @@ def monai(network, plan):
     }
 
 
+def monai_autocast(network, plan):
+    """MONAI with pcaunet's arithmetic, which its user has to ask for."""
+    from pcaunet.networks.device import mixed_precision
+
+    def segment(plain, volume):
+        with mixed_precision(torch.device("cpu"), "auto"):
+            return plain(volume)
+
+    return {setting: partial(segment, plain) for setting, plain in monai(network, plan).items()}
+
+
 @torch.inference_mode()
 def gland(network, logits, volume):
     return (network.outputs.log_odds(logits(torch.from_numpy(volume)[None]))[0, 0] > 0).numpy()
 
 
+TOOLS = {tool.__name__: tool for tool in (pcaunet, pcaunet_float32, nnunet, monai, monai_autocast)}
+
+
 def main(tool, model, folder):
     network = main_network(model.plan).load_weights(model.members[0].weights("main")).eval()
     volumes = dict(np.load(folder / "volumes.npz"))
-    settings = {"pcaunet": pcaunet, "nnunet": nnunet, "monai": monai}[tool](network, model.plan)
+    settings = TOOLS[tool](network, model.plan)
     masks, seconds = {}, {setting: dict.fromkeys(volumes, np.inf) for setting in settings}
     for _ in range(REPEATS):
         for setting, segment in settings.items():

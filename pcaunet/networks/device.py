@@ -13,6 +13,7 @@ from torch import nn
 
 from pcaunet.errors import PcaunetError
 from pcaunet.machine import usable_cpus
+from pcaunet.plan import Precision
 
 log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -40,8 +41,19 @@ def choose_device(name: str = "auto") -> torch.device:
     return device
 
 
-def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, torch.float16) if device.type == "cuda" else nullcontext()
+def arithmetic_type(device: torch.device, precision: Precision) -> torch.dtype:
+    if precision == "float32":
+        return torch.float32
+    if device.type == "cuda":
+        return torch.float16
+    # Emulated, 16 bits would be slower than 32.
+    native = torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get("avx512_bf16")
+    return torch.bfloat16 if native else torch.float32
+
+
+def mixed_precision(device: torch.device, precision: Precision) -> AbstractContextManager[object]:
+    dtype = arithmetic_type(device, precision)
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
 
 
 def compiled(module: nn.Module) -> nn.Module:

@@ -32,8 +32,8 @@ _CLOSING_SECONDS = 2.0
 # These change what prediction does or how long training takes, so a trained fold stays valid when they are edited.
 _FREE_KEYS: dict[str, Any] = {
     **dict.fromkeys(("reasons", "inference", "detection", "budget", "preset"), True),
-    "training": {"epochs", "compile"},
-    "locator": {"vote": True, "time_share": True, "training": {"epochs", "compile"}},
+    "training": {"epochs", "precision", "compile"},
+    "locator": {"vote": True, "time_share": True, "training": {"epochs", "precision", "compile"}},
 }
 
 

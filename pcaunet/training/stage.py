@@ -81,7 +81,7 @@ class StageTrainer:
     def _step(self, batch: Batch, rate: float) -> float:
         inputs, targets, known = batch
         try:
-            with mixed_precision(self.ranks.device):
+            with mixed_precision(self.ranks.device, self.plan.precision):
                 logits = self._module(inputs)
             loss, dice = loss_and_dice(self.plan.loss, self.state.network.outputs, logits, targets, known)
             self.state.scaler.scale(loss).backward()
