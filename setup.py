@@ -8,5 +8,8 @@ NESTED = {"pcaunet.planning": "planning", "pcaunet.inference": "inference"}
 setup(
     packages=sorted({*find_packages(include=["pcaunet", "pcaunet.*"]), *NESTED}),
     package_dir={"pcaunet": "pcaunet", **NESTED},
-    package_data={"pcaunet": ["py.typed", "bundled/*.*", "bundled/*/*"], "pcaunet.reporting": ["templates/*"]},
+    package_data={
+        "pcaunet": ["py.typed", "bundled/NOTICE", "bundled/*.json", "bundled/fold_*/*"],
+        "pcaunet.reporting": ["templates/*"],
+    },
 )

@@ -42,9 +42,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         # A long-trained locator is nearly right on its training scans, and the main network must not trust it so.
         "training.augmentation.guide_error_mm": 4.0,
         "training.augmentation.truncation": 0.1,
-        "training.epochs": 360,
+        "training.epochs": 720,
         "locator.training.augmentation.truncation": 0.25,
-        "locator.training.epochs": 280,
+        "locator.training.epochs": 400,
     },
     "gunashekar2022": {
         **_DEFAULT,
