@@ -88,14 +88,19 @@ def scored(predictor, case, scan, labels):
 
 def cross_validate(run):
     model, cases, results = Model.load(run.folder), run.cases(), defaultdict(list)
+    inference = model.plan.inference.model_copy(update={"precision": "float32"})
+    in_float32 = model.plan.model_copy(update={"inference": inference})
     for member in model.members:
         predictor = Predictor(replace(model, members=(member,)))
+        exact = Predictor(replace(model, members=(member,), plan=in_float32))
         for case in map(cases.get, run.splits().folds[int(member.record.fold)].validation):
             scan = predictor.load(case)
             labels, t2w = read_labels(case, scan.t2w.grid), scan.t2w.canonical()
             dice, flagged = scored(predictor, case, scan, labels)
             print(case.case_id, *(f"{name} {value:.3f}" for name, value in dice.items()), "flagged" * flagged)
             results["unchanged"].append((dice["gland"], flagged))
+            dice, flagged = scored(exact, case, scan, labels)
+            results["in float32"].append((dice["gland"], flagged))
             for change in CHANGES:
                 changed = replace(scan, images={"t2w": change(t2w, labels.gland)})
                 dice, flagged = scored(predictor, case, changed, Labels(gland=labels.gland))
@@ -103,7 +108,7 @@ def cross_validate(run):
     for name, rows in results.items():
         dice, flagged = np.transpose(rows)
         print(
-            f"{name:<12} mean {dice.mean():.3f}  lowest {dice.min():.3f}  flagged {flagged.sum():.0f} of {len(dice)}  "
+            f"{name:<12} mean {dice.mean():.4f}  lowest {dice.min():.3f}  flagged {flagged.sum():.0f} of {len(dice)}  "
             f"under 0.7 and not flagged {np.sum((dice < 0.7) & (flagged == 0))}"
         )
 
@@ -115,6 +120,8 @@ def other_hospital(data):
         scan = predictor.load(case)
         labels = read_labels(references[PICAI_IDS[case.case_id]], scan.t2w.grid)
         dice, flagged = scored(predictor, case, scan, replace(labels, lesion=None))
+        both_zones = labels.zones.with_array(np.uint8(labels.zones.array > 0))
+        dice["gland against both zones"] = scored(predictor, case, scan, Labels(gland=both_zones))[0]["gland"]
         print(case.case_id, *(f"{name} {value:.3f}" for name, value in dice.items()), "flagged" * flagged)
 
 

@@ -64,11 +64,14 @@ def test_it_outlines_another_cohorts_glands_wherever_they_lie_in_the_scan(real_d
     predictor, references = Predictor(), {case.case_id: case for case in find_cases(real_data / "picai_labels")}
     for case in find_cases(real_data / "dicom/prostatex"):
         scan = predictor.load(case)
-        gland = read_labels(references[PICAI_IDS[case.case_id]], scan.t2w.grid).gland
+        labels = read_labels(references[PICAI_IDS[case.case_id]], scan.t2w.grid)
         slices, rows, columns = scan.t2w.array.shape
         shifted = scan.t2w.resampled(scan.t2w.grid.cropped([(0, slices), (-110, rows - 110), (110, columns + 110)]))
         for t2w in (scan.t2w, shifted):
-            assert dice(predictor.predict(replace(scan, images={"t2w": t2w})).gland, gland) > 0.85
+            gland = predictor.predict(replace(scan, images={"t2w": t2w})).gland
+            # Two models drew these, and the gland's mask is the looser: see docs/anatomy.md.
+            assert dice(gland, labels.zones) > 0.88
+            assert dice(gland, labels.gland) > 0.82
 
 
 def test_a_cohort_with_only_lesions_borrows_its_locator_and_zones_but_learns_neither(small_cohort, tmp_path):
