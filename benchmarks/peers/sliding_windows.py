@@ -16,7 +16,7 @@ import torch
 from pcaunet.model import Model
 from pcaunet.networks.unet import main_network
 
-OVERLAP, REPEATS = 0.5, 2
+OVERLAP, REPEATS = 0.5, 5
 
 
 def pcaunet(network, plan, precision="auto"):

@@ -35,10 +35,10 @@ def batches_from(patches: Patches, first_step: int) -> Iterator[Iterator[Batch]]
         return batch
 
     def batches() -> Iterator[Batch]:
-        coming = thread.submit(make, first_step)
+        coming = [thread.submit(make, first_step)]
         for step in count(first_step + 1):
-            batch, coming = coming.result(), thread.submit(make, step)
-            yield batch
+            coming.append(thread.submit(make, step))
+            yield coming.pop(0).result()
 
     try:
         with ThreadPoolExecutor(1, initializer=prepare_thread) as thread:

@@ -60,6 +60,7 @@ class StageTrainer:
                 batch = next(batches)
                 waiting += time.monotonic() - asked_at
                 loss = self._step(batch, learning_rate(self.plan.optimiser, done))
+                del batch  # Freeing it lets go of the GIL, which is no wait for data.
                 step += 1
                 seconds, stopping, diverged = self.ranks.largest(
                     time.monotonic() - started, len(signals), not math.isfinite(loss)
