@@ -18,7 +18,7 @@ demo: setup
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(if $(DATA),--data=$(DATA))
 
-# Retrains the bundled model, in one to three hours of one core. Run it again to continue.
+# Retrains the bundled model, in an hour or more of one core. Run it again to continue.
 anatomy: setup
 	$(BIN)/pcaunet_plan -i "$(DATA)/promise12/all_with_zones.csv" -o run/anatomy --preset anatomy
 	$(BIN)/pcaunet_train -i run/anatomy --fold all

@@ -72,16 +72,19 @@ def no_prostate(t2w, gland):
 CHANGES = [off_centre, tight, isotropic, coarse, tilted, shaded, dark_fat, no_prostate]
 
 
+def overlap(mask, reference):
+    ours, theirs = mask.resampled(reference.grid).array >= 0.5, reference.array > 0
+    return 2 * np.sum(ours & theirs) / (ours.sum() + theirs.sum())
+
+
 def scored(predictor, case, scan, labels):
     """Dice by class, and whether the case failed or was flagged for anything but its voxel size."""
     try:
         prediction = predictor.predict(scan)
     except CaseError:
         return dict.fromkeys(labels.by_class(), 0.0), True
-    found, dice = Labels(gland=prediction.gland, zones=prediction.zones).by_class(), {}
-    for name, mask in labels.by_class().items():
-        ours = found[name].resampled(mask.grid).array >= 0.5
-        dice[name] = 2 * np.count_nonzero(ours & (mask.array > 0)) / (ours.sum() + np.count_nonzero(mask.array))
+    found = Labels(gland=prediction.gland, zones=prediction.zones).by_class()
+    dice = {name: overlap(found[name], mask) for name, mask in labels.by_class().items()}
     flags = summarise_case(prediction, case, predictor).quality.flagged
     return dice, bool(prediction.warnings or any(not flag.startswith("t2w_") for flag in flags))
 
@@ -122,6 +125,7 @@ def other_hospital(data):
         dice, flagged = scored(predictor, case, scan, replace(labels, lesion=None))
         both_zones = labels.zones.with_array(np.uint8(labels.zones.array > 0))
         dice["gland against both zones"] = scored(predictor, case, scan, Labels(gland=both_zones))[0]["gland"]
+        dice["between the references"] = overlap(both_zones, labels.gland)
         print(case.case_id, *(f"{name} {value:.3f}" for name, value in dice.items()), "flagged" * flagged)
 
 
