@@ -18,6 +18,7 @@ from scipy.spatial.transform import Rotation
 
 from pcaunet import CaseError, Model, Predictor, find_cases
 from pcaunet.cohort.labels import read_labels
+from pcaunet.evaluation.overlap import measure_overlap
 from pcaunet.reporting.summary import summarise_case
 from pcaunet.run import Run
 from pcaunet.scan import Labels
@@ -74,7 +75,7 @@ CHANGES = [off_centre, tight, isotropic, coarse, tilted, shaded, dark_fat, no_pr
 
 def overlap(mask, reference):
     ours, theirs = mask.resampled(reference.grid).array >= 0.5, reference.array > 0
-    return 2 * np.sum(ours & theirs) / (ours.sum() + theirs.sum())
+    return measure_overlap(reference.with_array(ours), reference.with_array(theirs)).dice
 
 
 def scored(predictor, case, scan, labels):
